@@ -1,0 +1,53 @@
+"""Identities, cameras and modalities: checking them, and comparing two sets of them."""
+
+from typing import Any
+
+import numpy as np
+
+from vireid._arrays import as_labels
+from vireid._checks import check_choice
+
+MODALITIES = ("visible", "infrared")
+RULES = ("standard", "sysu", "llcm")
+
+
+def as_modalities(modalities: Any, length: int) -> np.ndarray:
+    """One of :data:`MODALITIES` per item. Integer codes are refused: code bases disagree."""
+    array = as_labels("modalities", modalities, length)
+    for value in np.unique(array).tolist():
+        check_choice("each of modalities", value, MODALITIES)
+    return array
+
+
+def as_whole_numbers(name: str, labels: Any, length: int | None = None) -> np.ndarray:
+    """Labels that a benchmark defines as numbers, whether they come as 6, 6.0 or "0006"."""
+    if labels is None:
+        raise ValueError(f"this protocol needs {name}, got None")
+    array = as_labels(name, labels, len(labels) if length is None else length)
+    try:
+        numbers = array.astype(np.float64)
+    except ValueError as error:
+        raise ValueError(f"{name} must be the benchmark's own numbers: {error}") from error
+    if not (np.isfinite(numbers) & (numbers == numbers.round())).all():
+        raise ValueError(f"{name} must be the benchmark's own whole numbers, got {array}")
+    return numbers.astype(np.int64)
+
+
+def check_same_kind(names: str, first: np.ndarray, second: np.ndarray) -> None:
+    """Refuse numbers on one side and text on the other, which would never match."""
+    kinds = [
+        {"U": "text", "S": "bytes"}.get(side.dtype.kind, "numbers") for side in (first, second)
+    ]
+    if kinds[0] != kinds[1]:
+        raise TypeError(f"{names} must be labels of one kind, got {kinds[0]} and {kinds[1]}")
+
+
+def shared_codes(
+    name: str, query: Any, gallery: Any, shape: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Number the labels of both sides 0, 1, ..., so that equal labels get equal codes."""
+    query = as_labels(f"query_{name}", query, shape[0])
+    gallery = as_labels(f"gallery_{name}", gallery, shape[1])
+    check_same_kind(f"query_{name} and gallery_{name}", query, gallery)
+    codes = np.unique(np.concatenate([query, gallery]), return_inverse=True)[1]
+    return codes[: shape[0]], codes[shape[0] :]
