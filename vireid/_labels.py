@@ -33,6 +33,14 @@ def as_whole_numbers(name: str, labels: Any, length: int | None = None) -> np.nd
     return numbers.astype(np.int64)
 
 
+def as_sysu_cameras(name: str, cameras: Any, length: int | None = None) -> np.ndarray:
+    """SYSU-MM01's camera numbers. Counted from zero, they would exclude the wrong images."""
+    numbers = as_whole_numbers(name, cameras, length)
+    if ((numbers < 1) | (numbers > 6)).any():
+        raise ValueError(f"{name} must be SYSU-MM01's numbers, 1 to 6; got {np.unique(numbers)}")
+    return numbers
+
+
 def check_same_kind(names: str, first: np.ndarray, second: np.ndarray) -> None:
     """Refuse numbers on one side and text on the other, which would never match."""
     kinds = [
@@ -49,5 +57,5 @@ def shared_codes(
     query = as_labels(f"query_{name}", query, shape[0])
     gallery = as_labels(f"gallery_{name}", gallery, shape[1])
     check_same_kind(f"query_{name} and gallery_{name}", query, gallery)
-    codes = np.unique(np.concatenate([query, gallery]), return_inverse=True)[1]
+    codes = np.unique(np.concatenate([query, gallery]), return_inverse=True)[1].astype(np.int32)
     return codes[: shape[0]], codes[shape[0] :]

@@ -11,7 +11,7 @@ import numpy as np
 
 from vireid._checks import check_choice
 from vireid._files import StrPath
-from vireid._labels import MODALITIES, RULES, as_modalities, as_whole_numbers
+from vireid._labels import MODALITIES, RULES, as_modalities, as_sysu_cameras, as_whole_numbers
 from vireid._matlab import read_mat
 
 __all__ = ["Protocol", "cross_modal_protocol", "llcm_protocol", "sysu_protocol"]
@@ -98,10 +98,7 @@ def sysu_protocol(
     convention = convention or ("seeded" if shots == 1 else "official")
     if convention == "seeded" and shots != 1:
         raise ValueError("the seeded convention has no multi-shot gallery; use 'official'")
-    folders = _folders(identities, cameras)
-    found = sorted({camera for _, camera in folders})
-    if not set(found) <= {*SYSU_QUERY_CAMERAS, *SYSU_GALLERY_CAMERAS["all"]}:
-        raise ValueError(f"cameras must be SYSU-MM01's numbers, 1 to 6; got {found}")
+    folders = _folders(identities, as_sysu_cameras("cameras", cameras))
     searched = SYSU_GALLERY_CAMERAS[mode]
     query, pool = _of_cameras(folders, SYSU_QUERY_CAMERAS), _of_cameras(folders, searched)
     if convention == "seeded":

@@ -1,0 +1,158 @@
+"""CMC, mAP and mINP under each benchmark's rule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vireid._arrays import Array, as_matrix
+from vireid._checks import check_choice, check_count
+from vireid._cosine import row_blocks
+from vireid._labels import RULES, as_sysu_cameras, shared_codes
+from vireid.metrics._ranks import rank_with_numpy, rank_with_torch
+
+__all__ = ["Scores", "evaluate"]
+
+CPU_BLOCK = 2**17  # Its sort keys stay in the cache.
+GPU_BLOCK = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Retrieval scores, as fractions.
+
+    Attributes:
+        cmc: (max_rank,) ``cmc[k - 1]`` is Rank-k. A tensor if the distances were one.
+        mean_ap: Mean average precision.
+        mean_inp: Mean inverse negative penalty.
+        scored: The number of queries behind these means.
+        skipped: The number of queries left out because no correct item remained for them.
+    """
+
+    cmc: Any
+    mean_ap: float
+    mean_inp: float
+    scored: int
+    skipped: int
+
+
+def evaluate(
+    distances: Array,
+    query_ids: Any,
+    gallery_ids: Any,
+    query_cameras: Any = None,
+    gallery_cameras: Any = None,
+    protocol: str = "standard",
+    max_rank: int = 20,
+) -> Scores:
+    r"""Score a distance matrix.
+
+    Each query sorts the gallery by ascending distance, ties in gallery order, and drops the items
+    that the rule excludes. With its :math:`n` correct items at ranks :math:`r_1 < \dots < r_n`,
+
+    .. math::
+        \mathrm{AP} = \frac{1}{n} \sum_{i=1}^{n} \frac{i}{r_i}, \qquad \mathrm{INP} = \frac{n}{r_n}.
+
+    ==============  ====================================================  ==================
+    ``protocol``    Excluded                                              CMC counts
+    ==============  ====================================================  ==================
+    ``"standard"``  same identity and camera, if cameras are given        items
+    ``"llcm"``      the same                                              each identity once
+    ``"sysu"``      every camera-2 item, for a camera-3 query             each identity once
+    ==============  ====================================================  ==================
+
+    The work is done in blocks of rows, and on the GPU for a CUDA tensor.
+
+    Args:
+        distances: (Q, G), smaller is closer. Infinity is allowed; NaN is not.
+        query_ids: (Q,) numbers or strings.
+        gallery_ids: (G,) labels of the same kind.
+        query_cameras: (Q,) numbers or strings. The SYSU rule needs its camera numbers, 1 to 6.
+        gallery_cameras: (G,) likewise.
+        protocol: The rule.
+        max_rank: The length of the CMC curve, which stays level past the gallery's end.
+
+    Example:
+        >>> scores = evaluate([[0.1, 0.5, 0.6], [0.4, 0.3, 0.7]], ["a", "b"], ["a", "b", "b"])
+        >>> float(scores.cmc[0]), round(scores.mean_ap, 4), scores.skipped
+        (1.0, 0.9167, 0)
+    """
+    check_choice("protocol", protocol, RULES)
+    check_count("max_rank", max_rank)
+    matrix = _unconverted(distances)
+    shape = tuple(matrix.shape)
+    ids = shared_codes("ids", query_ids, gallery_ids, shape)
+    cameras = _camera_codes(query_cameras, gallery_cameras, shape, protocol)
+    first, precision, penalty = _per_query(matrix, ids, cameras, protocol, max_rank)
+    if len(first) == 0:
+        raise ValueError(
+            f"no query can be scored: the {protocol!r} rule's camera filter removed every correct "
+            "gallery item. If the cameras are placeholders, leave them out"
+            if np.isin(*ids).any()
+            else "no query can be scored: none of query_ids occurs in gallery_ids"
+        )
+    found_at = np.bincount(first.astype(np.int64), minlength=max_rank + 1)
+    cmc = found_at[1 : max_rank + 1].cumsum() / len(first)
+    return Scores(
+        torch.from_numpy(cmc).to(distances.device) if isinstance(distances, Tensor) else cmc,
+        float(precision.mean()),
+        float(penalty.mean()),
+        scored=len(first),
+        skipped=shape[0] - len(first),
+    )
+
+
+def _unconverted(distances: Array) -> Tensor | np.ndarray:
+    """A large array is converted block by block, so that a memory map is never copied whole."""
+    if isinstance(distances, np.ndarray) and distances.ndim == 2 and distances.size:
+        return distances
+    return as_matrix("distances", distances)
+
+
+def _camera_codes(
+    query: Any, gallery: Any, shape: tuple[int, ...], rule: str
+) -> tuple[np.ndarray, ...]:
+    """Codes that are equal where the rule's camera condition holds; none without cameras."""
+    if rule == "sysu":
+        query = as_sysu_cameras("query_cameras", query, shape[0])
+        gallery = as_sysu_cameras("gallery_cameras", gallery, shape[1])
+        return np.where(query == 3, 2, 0).astype(np.int8), gallery.astype(np.int8)
+    if (query is None) != (gallery is None):
+        raise ValueError("give both query_cameras and gallery_cameras, or neither")
+    return () if query is None else shared_codes("cameras", query, gallery, shape)
+
+
+def _per_query(
+    matrix: Tensor | np.ndarray,
+    ids: tuple[Any, ...],
+    cameras: tuple[Any, ...],
+    rule: str,
+    max_rank: int,
+) -> np.ndarray:
+    """(3, scored queries): the rank that CMC counts, AP and INP."""
+    on_gpu = _is_on_gpu(matrix)
+    if on_gpu:
+        ids, cameras = (
+            tuple(torch.from_numpy(side).to(matrix.device) for side in pair)
+            for pair in (ids, cameras)
+        )
+    rank = rank_with_torch if on_gpu else rank_with_numpy
+    parts = []
+    for rows in row_blocks(*matrix.shape, GPU_BLOCK if on_gpu else CPU_BLOCK):
+        correct, excluded = ids[0][rows, None] == ids[1], None
+        if cameras:
+            excluded = cameras[0][rows, None] == cameras[1]
+            if rule != "sysu":
+                excluded &= correct
+            correct &= ~excluded
+        block = as_matrix("distances", matrix[rows])
+        parts.append(
+            rank(block, correct, excluded, None if rule == "standard" else ids[1], max_rank)
+        )
+    return np.concatenate(parts, axis=1)
+
+
+def _is_on_gpu(matrix: Tensor | np.ndarray) -> bool:
+    return isinstance(matrix, Tensor) and matrix.is_cuda
