@@ -1,0 +1,45 @@
+"""Dense work in pieces of bounded size."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+CPU_BLOCK = 2**24
+
+
+def block_size(device: torch.device) -> int:
+    """How many float32 values one block of work may hold."""
+    if device.type == "cuda":
+        return min(2**28, torch.cuda.get_device_properties(device).total_memory // 128)
+    return CPU_BLOCK
+
+
+def spans(length: int, step: int) -> Iterator[slice]:
+    """Cut ``range(length)`` into nearly equal slices of at most ``step``."""
+    count = -(-length // max(step, 1))
+    return (slice(i * length // count, (i + 1) * length // count) for i in range(count))
+
+
+def column_spans(height: int, width: int, device: torch.device) -> Iterator[slice]:
+    """Column blocks of a tall matrix; on a CPU, narrow enough to stay in the cache."""
+    step = block_size(device) // height
+    return spans(width, min(step, 160) if device.type == "cpu" else step)
+
+
+def empty(rows: int, columns: int, device: torch.device) -> Tensor:
+    """An uninitialised float32 matrix."""
+    if device.type == "cpu":  # NumPy asks for huge pages, which are far cheaper to touch.
+        return torch.from_numpy(np.empty((rows, columns), np.float32))
+    return torch.empty(rows, columns, dtype=torch.float32, device=device)
+
+
+def dot(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """``left @ right.T`` in full float32, whatever the caller's autocast and TF32 settings."""
+    if out is None:
+        out = left.new_empty(len(left), len(right))
+    backend = torch.backends.cuda if left.is_cuda else torch.backends.mkldnn
+    if backend.matmul.fp32_precision in ("tf32", "bf16"):
+        return out.copy_(left.double() @ right.double().T)
+    return torch.mm(left, right.T, out=out)  # Autocast leaves calls with `out` alone.
