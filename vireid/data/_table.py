@@ -1,0 +1,82 @@
+"""Parsing a table of images, as a spreadsheet saves it."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from vireid.data._lists import read_text
+
+HEADINGS = {
+    "path": ("path", "file", "filename", "filepath", "image", "imagepath"),
+    "identity": ("identity", "id", "person", "personid", "pid"),
+    "modality": ("modality",),
+    "camera": ("camera", "cam", "cameraid", "camid"),
+    "shape": ("shape", "shapemap", "shapepath", "mask", "maskpath"),
+}
+REQUIRED = ("path", "identity", "modality")
+HEADER_SEARCH_ROWS = 50
+
+
+def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line number and its cells by column; an optional cell may be empty."""
+    text = read_text(path)
+    delimiter, header_line, header = _find_header(path, text)
+    columns = _columns(header)
+    for column, places in columns.items():
+        if len(places) > 1:
+            names = " and ".join(repr(header[place]) for place in places)
+            raise ValueError(f"{path}, line {header_line}: {names} both name the {column} column")
+    line = header_line
+    try:
+        for offset, cells in _rows("\n".join(text.split("\n")[header_line:]), delimiter, True):
+            line = header_line + offset
+            if not any(cells) or cells == header:
+                continue
+            if any(cells[len(header) :]):
+                raise ValueError(
+                    f"{path}, line {line}: expected {len(header)} cells, got {len(cells)}; "
+                    f"put quotes around a cell that holds {delimiter!r}"
+                )
+            cells += [""] * len(header)
+            row = dict.fromkeys(HEADINGS, "") | {c: cells[at] for c, (at,) in columns.items()}
+            if empty := [column for column in REQUIRED if not row[column]]:
+                raise ValueError(f"{path}, line {line}: the {empty[0]} cell is empty")
+            yield line, row
+    except csv.Error as error:
+        raise ValueError(f"{path}, after line {line}: malformed quotes ({error})") from error
+
+
+def _rows(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    return ((rows.line_num, [cell.strip() for cell in cells]) for cells in rows)
+
+
+def _columns(header: list[str]) -> dict[str, list[int]]:
+    """Where each known column is. Its own name outranks its synonyms."""
+    words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    columns = {}
+    for column, synonyms in HEADINGS.items():
+        accepted = (column,) if column in words else synonyms
+        if places := [place for place, word in enumerate(words) if word in accepted]:
+            columns[column] = places
+    return columns
+
+
+def _find_header(path: Path, text: str) -> tuple[str, int, list[str]]:
+    """The delimiter, line number and cells of the first row that names the required columns."""
+    closest: list[str] = []
+    for line, content in enumerate(islice(io.StringIO(text), HEADER_SEARCH_ROWS), 1):
+        for delimiter in ",;\t|":
+            _, cells = next(_rows(content[:10_000], delimiter, strict=False))
+            found = [column for column in REQUIRED if column in _columns(cells)]
+            if len(found) == len(REQUIRED):
+                return delimiter, line, cells
+            closest = max(closest, found, key=len)
+    lacking = ", ".join(column for column in REQUIRED if column not in closest)
+    raise ValueError(
+        f"{path}: expected a header row with the columns path, identity and modality in the "
+        f"first {HEADER_SEARCH_ROWS} lines; found no column for {lacking}"
+    )

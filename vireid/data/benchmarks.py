@@ -1,0 +1,233 @@
+"""Readers for the four public benchmarks, as their owners distribute them."""
+
+import re
+from collections.abc import Iterable
+from functools import cache, partial
+from pathlib import Path
+
+from vireid._checks import check_choice, check_count
+from vireid._files import StrPath
+from vireid.data._lists import read_image_list, read_lines, read_numbers, read_rows
+from vireid.data._tree import Tree, existing_folder, list_folder, some
+from vireid.data.records import Dataset, Modality, Record
+from vireid.protocols import cross_modal_protocol, llcm_protocol, sysu_protocol
+
+__all__ = ["read_llcm", "read_regdb", "read_sysu", "read_vcm"]
+
+Camera = tuple[Path, Modality, int]
+
+LLCM_CAMERA = re.compile(r"_c(\d+)_")
+VCM_FRAME = re.compile(r"(\d{4})M(\d)(D\d+)T[^F]*F(.+)")
+VCM_MIN_FRAMES = 12
+
+
+def read_sysu(root: StrPath, shapes: StrPath | None = None) -> Dataset:
+    """Read SYSU-MM01. Training uses the training and validation identities.
+
+    ``dataset.protocol(mode=, shots=, convention=)`` takes the options of
+    :func:`~vireid.protocols.sysu_protocol`; its default is all-search, single-shot, with seeded
+    galleries. The official galleries need the owners' ``rand_perm_cam.mat`` in ``exp/``.
+
+    Args:
+        root: The folder that holds ``cam1`` … ``cam6`` and ``exp``.
+        shapes: A folder of shape maps that mirrors ``root``.
+
+    Raises:
+        FileNotFoundError: If a folder, list, image or training shape map is missing.
+        ValueError: If a list is malformed, or training and test identities overlap.
+
+    Example:
+        >>> read_sysu("SYSU-MM01")
+        Traceback (most recent call last):
+        FileNotFoundError: root must be a folder, but there is none at ...SYSU-MM01
+    """
+    tree = Tree(root, shapes)
+    lists = tree.root / "exp"
+    cameras: list[Camera] = [
+        (tree.root / f"cam{number}", "infrared" if number in (3, 6) else "visible", number)
+        for number in range(1, 7)
+    ]
+    train = _from_folders(tree, cameras, lists / "train_id.txt", lists / "val_id.txt")
+    test = _from_folders(tree, cameras, lists / "test_id.txt")
+    protocol = partial(
+        sysu_protocol,
+        [record.identity for record in test],
+        [record.camera for record in test],
+        permutations=lists / "rand_perm_cam.mat",
+    )
+    return tree.dataset("sysu", train, test, protocol)
+
+
+def read_regdb(root: StrPath, shapes: StrPath | None = None, *, split: int = 1) -> Dataset:
+    """Read one of RegDB's ten splits. Each split needs a model of its own.
+
+    ``dataset.protocol(query="visible")`` searches all thermal test images with all visible ones
+    and excludes nothing; ``query="infrared"`` is the other direction. Identities are the folder
+    numbers. The visible camera is 1 and the thermal one 2.
+
+    Args:
+        root: The folder that holds ``Visible``, ``Thermal`` and ``idx``.
+        shapes: A folder of shape maps that mirrors ``root``.
+        split: From 1 to 10.
+
+    Example:
+        >>> read_regdb("RegDB", split=11)
+        Traceback (most recent call last):
+        ValueError: split must be one of 1, 2, 3, 4, 5, 6, 7, 8, 9, 10; got 11
+    """
+    check_count("split", split)
+    check_choice("split", split, range(1, 11))
+    tree = Tree(root, shapes)
+    train, test = (
+        _from_list(tree, f"{part}_visible_{split}.txt", "visible", camera=1)
+        + _from_list(tree, f"{part}_thermal_{split}.txt", "infrared", camera=2)
+        for part in ("train", "test")
+    )
+    protocol = partial(
+        cross_modal_protocol,
+        [record.modality for record in test],
+        query="visible",
+        use_cameras=False,
+        dataset="regdb",
+        split=int(split),
+    )
+    return tree.dataset("regdb", train, test, protocol)
+
+
+def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
+    """Read LLCM.
+
+    ``dataset.protocol(query=, variant=)`` takes the options of
+    :func:`~vireid.protocols.llcm_protocol`; its default is the original protocol, infrared to
+    visible.
+
+    Args:
+        root: The folder that holds ``idx``, ``test_vis``, ``test_nir`` and the training images.
+        shapes: A folder of shape maps that mirrors ``root``.
+
+    Example:
+        >>> read_llcm("LLCM")
+        Traceback (most recent call last):
+        FileNotFoundError: root must be a folder, but there is none at ...LLCM
+    """
+    tree = Tree(root, shapes)
+    kinds: dict[str, Modality] = {"vis": "visible", "nir": "infrared"}
+    train: list[Record] = []
+    cameras: list[Camera] = []
+    for kind, modality in kinds.items():
+        train += _from_list(tree, f"train_{kind}.txt", modality)
+        parent = existing_folder(f"test_{kind}", tree.root / f"test_{kind}")
+        folders = ((parent / f"cam{number}", modality, number) for number in range(1, 10))
+        cameras += [camera for camera in folders if camera[0].is_dir()]
+    test = _from_folders(tree, cameras, tree.root / "idx" / "test_id.txt")
+    protocol = partial(
+        llcm_protocol,
+        [record.identity for record in test],
+        [record.camera for record in test],
+        [record.modality for record in test],
+    )
+    return tree.dataset("llcm", train, test, protocol)
+
+
+def read_vcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
+    """Read HITSZ-VCM. Each record is a tracklet; those under 12 frames are dropped, as in MITML.
+
+    ``dataset.protocol(query="infrared")`` searches all visible test tracklets with all infrared
+    ones; ``query="visible"`` is the other direction.
+
+    Args:
+        root: The folder that holds the identity folders, directly or under ``data`` or ``Train``
+            and ``Test``. The index files are in ``info`` or beside the identity folders.
+        shapes: A folder of shape maps that mirrors ``root``.
+
+    Example:
+        >>> read_vcm("HITSZ-VCM")
+        Traceback (most recent call last):
+        FileNotFoundError: root must be a folder, but there is none at ...HITSZ-VCM
+    """
+    tree = Tree(root, shapes)
+    places = (tree.root / "info", tree.root / "data", tree.root)
+    lists = next((place for place in places if (place / "train_name.txt").exists()), places[0])
+    train, test = (_tracklets(tree, lists, part) for part in ("train", "test"))
+    infrared = {row for row, record in enumerate(test, 1) if record.modality == "infrared"}
+    if wrong := sorted(infrared ^ read_numbers(lists / "query_IDX.txt")):
+        raise ValueError(
+            f"{lists / 'query_IDX.txt'} must list the infrared rows of track_test_info.txt, "
+            f"counting from 1; the two disagree on rows {some(wrong)}"
+        )
+    train, test = ([r for r in part if len(r.paths) >= VCM_MIN_FRAMES] for part in (train, test))
+    if not train or not test:
+        raise ValueError(f"{lists}: both sets need tracklets of at least {VCM_MIN_FRAMES} frames")
+    protocol = partial(cross_modal_protocol, [record.modality for record in test], dataset="vcm")
+    return tree.dataset("vcm", train, test, protocol)
+
+
+def _from_folders(tree: Tree, cameras: Iterable[Camera], *lists: Path) -> list[Record]:
+    """The listed identities' images in ``camera/identity/``, by identity, camera and name."""
+    found: dict[int, list[Record]] = {
+        identity: [] for identity in sorted(set().union(*map(read_numbers, lists)))
+    }
+    for parent, modality, camera in cameras:
+        for name in list_folder(existing_folder(parent.name, parent))[0]:
+            if name.isdecimal() and (identity := int(name)) in found:
+                folder = parent / name
+                found[identity] += [
+                    tree.record(folder, [image], identity, modality, camera)
+                    for image in list_folder(folder)[1]
+                ]
+    if absent := [f"{identity:04d}" for identity, records in found.items() if not records]:
+        raise FileNotFoundError(
+            f"no camera has a folder of images for identities {some(absent)}, "
+            f"which are listed in {' or '.join(map(str, lists))}"
+        )
+    return [record for records in found.values() for record in records]
+
+
+def _from_list(
+    tree: Tree, file: str, modality: Modality, camera: int | None = None
+) -> list[Record]:
+    """The images of a list in ``idx/``; without ``camera``, it is read from each file's name."""
+    locate = cache(tree.root.joinpath)
+    records = []
+    for folder, name, identity in read_image_list(tree.root / "idx" / file):
+        named = None if camera else LLCM_CAMERA.search(name)
+        number = int(named[1]) if named else camera
+        records.append(tree.record(locate(folder), [name], identity, modality, number))
+    return records
+
+
+def _tracklets(tree: Tree, lists: Path, part: str) -> list[Record]:
+    """One record per row of a VCM track file; rows too short to be used get no frames."""
+    name_file, track_file = lists / f"{part}_name.txt", lists / f"track_{part}_info.txt"
+    places = (tree.root / part.title(), tree.root / "data", tree.root)
+    locate = cache(next(place for place in places if place.is_dir()).joinpath)
+    lines = read_lines(name_file)
+    records = []
+    for number, row in read_rows(track_file):
+        if len(row) != 5 or not 1 <= row[1] <= row[2] <= len(lines):
+            raise ValueError(
+                f"{track_file}, line {number}: expected modality, first line, last line, identity "
+                f"and camera, with lines from 1 to {len(lines)} of {name_file.name}; got {row}"
+            )
+        code, first, last, _, camera = row
+        modality: Modality = "infrared" if code == 1 else "visible"
+        if last - first + 1 < VCM_MIN_FRAMES:
+            records.append(Record((), 0, modality))
+            continue
+        frames = [_frame(name_file, *line) for line in lines[first - 1 : last]]
+        person, kind, folder, _ = frames[0]
+        if (kind == "1") != (code == 1) or any(f[:3] != (person, kind, folder) for f in frames):
+            raise ValueError(
+                f"{track_file}, line {number}: names {first} to {last} of {name_file.name} must "
+                f"be {modality} frames of one person and camera"
+            )
+        where = locate(person, "ir" if code == 1 else "rgb", folder)
+        records.append(tree.record(where, [f[3] for f in frames], int(person), modality, camera))
+    return records
+
+
+def _frame(file: Path, number: int, line: str) -> tuple[str, ...]:
+    """Identity, modality code, camera folder and file name from a VCM frame's encoded name."""
+    if match := VCM_FRAME.fullmatch(line):
+        return match.groups()
+    raise ValueError(f"{file}, line {number}: expected a name like 0001M1D3T2F15.jpg, got {line!r}")

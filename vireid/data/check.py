@@ -1,0 +1,143 @@
+"""Checking every file of a dataset before training on it."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from vireid._extras import track
+from vireid.data._tree import some
+from vireid.data.images import decode
+from vireid.data.records import Dataset, Record
+from vireid.data.shapes import load_shape
+
+__all__ = ["DatasetReport", "check_dataset"]
+
+COUNTED = [
+    f"{part} {what}"
+    for part in ("training", "test")
+    for what in ("identities", "visible images", "infrared images")
+]
+PUBLISHED = {
+    "sysu": dict(zip(COUNTED, (395, 22_258, 11_909, 96, 6_775, 3_803), strict=True)),
+    "regdb": dict(zip(COUNTED, (206, 2_060, 2_060, 206, 2_060, 2_060), strict=True)),
+    "llcm": dict(zip(COUNTED, (713, 16_946, 13_975, 351, 8_680, 7_166), strict=True)),
+    "vcm": {
+        "training identities": 500,
+        "training tracklets": 11_061,
+        "test identities": 427,
+        "test tracklets": 10_802,
+    },
+}
+FAULTS = (
+    "missing images",
+    "unreadable images",
+    "missing shape maps",
+    "unreadable shape maps",
+    "blank shape maps",
+)
+BLANK_BELOW = 0.01  # of the map covered by the body
+RECORDS_PER_TASK = 64
+
+
+@dataclass(frozen=True)
+class DatasetReport:
+    """What :func:`check_dataset` found. ``str(report)`` gives it in full.
+
+    Attributes:
+        name: The dataset's name.
+        counts: Numbers of identities, images and shape maps, by description.
+        published: The benchmark's published numbers, under the same keys.
+        faults: Files under ``"missing images"``, ``"unreadable images"``,
+            ``"missing shape maps"``, ``"unreadable shape maps"`` and ``"blank shape maps"``.
+        one_modality: Identities that were seen in one modality only.
+    """
+
+    name: str
+    counts: dict[str, int]
+    published: dict[str, int]
+    faults: dict[str, list[Path]]
+    one_modality: list[int | str]
+
+    @property
+    def ok(self) -> bool:
+        """Whether every file is usable. A sound subset of a benchmark is ok too."""
+        return not any(self.faults.values())
+
+    def __str__(self) -> str:
+        lines = [f"{self.name:<26}{'found':>9}{'published' if self.published else '':>11}".rstrip()]
+        for what, count in self.counts.items():
+            expected = self.published.get(what)
+            beside = "" if expected is None else f"{expected:>11,}"
+            lines.append(f"{what:<26}{count:>9,}{beside}")
+        differing = [what for what, count in self.published.items() if self.counts[what] != count]
+        if differing:
+            lines.append(f"Different from the published counts: {', '.join(differing)}.")
+            if self.name == "vcm":
+                lines.append("Published counts include tracklets under 12 frames; these do not.")
+        if self.one_modality:
+            lines.append(f"Identities seen in one modality only: {some(self.one_modality, 20)}.")
+        for fault, paths in self.faults.items():
+            if paths:
+                lines += [f"{fault.capitalize()} ({len(paths):,}):", *(f"  {p}" for p in paths)]
+        if self.ok:
+            lines.append("Every file is usable.")
+        return "\n".join(lines)
+
+
+def check_dataset(dataset: Dataset, *, progress: bool = False) -> DatasetReport:
+    """Count a dataset, and decode every image and shape map in it.
+
+    A shape map is blank if the body covers under 1% of it. A reader refuses a dataset that lacks
+    files; check the ``dataset`` attribute of its :class:`MissingFilesError` to list them all.
+
+    Args:
+        dataset: From any reader.
+        progress: Show a progress bar.
+
+    Example:
+        >>> record = Record((Path("gone.jpg"),), "Ana", "visible")
+        >>> report = check_dataset(Dataset("mine", [record], [], protocol=None))
+        >>> report.ok, [path.name for path in report.faults["missing images"]]
+        (False, ['gone.jpg'])
+    """
+    records = dataset.train + dataset.test
+    tasks = [records[at : at + RECORDS_PER_TASK] for at in range(0, len(records), RECORDS_PER_TASK)]
+    faults: dict[str, list[Path]] = {fault: [] for fault in FAULTS}
+    pool = ThreadPoolExecutor(4)
+    try:
+        for found in track(pool.map(_inspect, tasks), "Checking", len(tasks), progress):
+            for fault, path in found:
+                faults[fault].append(path)
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the whole dataset
+    counts = {}
+    for part, group in (("training", dataset.train), ("test", dataset.test)):
+        counts[f"{part} identities"] = len({record.identity for record in group})
+        if dataset.name == "vcm":
+            counts[f"{part} tracklets"] = len(group)
+        for modality in ("visible", "infrared"):
+            images = sum(len(record.paths) for record in group if record.modality == modality)
+            counts[f"{part} {modality} images"] = images
+    maps = sum(len(record.shape_paths) for record in records)
+    counts["shape maps"] = maps - len(faults["missing shape maps"])
+    visible = {record.identity for record in records if record.modality == "visible"}
+    infrared = {record.identity for record in records if record.modality == "infrared"}
+    published = dict(PUBLISHED.get(dataset.name, {}))
+    return DatasetReport(dataset.name, counts, published, faults, sorted(visible ^ infrared))
+
+
+def _inspect(records: list[Record]) -> list[tuple[str, Path]]:
+    found = []
+    for record in records:
+        for kind, paths in (("images", record.paths), ("shape maps", record.shape_paths)):
+            for path in paths:
+                try:
+                    if kind == "images":
+                        decode(path)
+                    elif load_shape(path).mean() < 255 * BLANK_BELOW:
+                        found.append(("blank shape maps", path))
+                except FileNotFoundError:
+                    found.append((f"missing {kind}", path))
+                except (OSError, ValueError):
+                    found.append((f"unreadable {kind}", path))
+    return found

@@ -1,0 +1,137 @@
+"""Decoding pictures of any usual kind to 8-bit RGB."""
+
+import io
+import os
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps
+
+from vireid._checks import check_choice, check_count
+from vireid._files import StrPath
+
+__all__ = ["load_image"]
+
+FILTERS = {"lanczos": Image.Resampling.LANCZOS, "bilinear": Image.Resampling.BILINEAR}
+DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    struct.error,
+    Image.DecompressionBombError,
+)
+
+
+def load_image(
+    source: StrPath | Image.Image, size: tuple[int, int] | None = None, resample: str = "lanczos"
+) -> np.ndarray:
+    """Load a picture as upright 8-bit RGB. It is safe to call from several threads.
+
+    Grey is repeated in three channels, transparency is dropped and EXIF rotation is applied.
+    Deeper pictures (16-bit or floating-point thermal data) are stretched from their own darkest
+    value to their brightest, disregarding stuck pixels.
+
+    Args:
+        source: A file or a PIL image, which is left as it is.
+        size: ``(height, width)`` to resize to.
+        resample: ``"lanczos"`` or ``"bilinear"``.
+
+    Returns:
+        A new uint8 array of shape ``(height, width, 3)``.
+
+    Raises:
+        FileNotFoundError: If the file is missing.
+        ValueError: If it is truncated or is not a picture.
+
+    Example:
+        >>> radiometric = np.array([[29500, 29600, 30010]], dtype=np.uint16)
+        >>> Image.fromarray(radiometric).save("thermal.png")
+        >>> load_image("thermal.png")[..., 0]
+        array([[  0,  50, 255]], dtype=uint8)
+        >>> load_image("thermal.png", (384, 144)).shape
+        (384, 144, 3)
+    """
+    check_choice("resample", resample, FILTERS)
+    image = decode(source)
+    if image.mode[0] in "IF":
+        image = Image.fromarray(_stretch(np.asarray(image)))
+    elif image.mode not in ("RGB", "L"):
+        image = image.convert("RGBA").convert("RGB")  # by way of RGBA, palettes raise no warning
+    image = resize(image, size, resample)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def decode(source: StrPath | Image.Image) -> Image.Image:
+    """A file's pixels, upright, in the file's own mode; 16-bit colour comes stretched to 8."""
+    if isinstance(source, Image.Image):
+        name, content = getattr(source, "filename", "") or "the image", b""
+    elif isinstance(source, str | os.PathLike):
+        name, content = source, Path(source).read_bytes()
+    else:
+        raise TypeError(f"expected a path or a PIL image, got {type(source).__name__}")
+    try:
+        image = source if isinstance(source, Image.Image) else _open(content)
+        image.load()
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return ImageOps.exif_transpose(image)
+    except DECODING_ERRORS as error:
+        cause = "not a known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(f"{name} cannot be read as an image: {cause}") from error
+    return image
+
+
+def resize(image: Image.Image, size: tuple[int, int] | None, resample: str) -> Image.Image:
+    """``image`` at ``(height, width)``, or as it is without a size."""
+    if size is None:
+        return image
+    if not hasattr(size, "__len__") or len(size) != 2:
+        raise ValueError(f"size must be (height, width), got {size!r}")
+    height, width = size
+    if (width, height) == image.size:
+        return image
+    check_count("size's height", height)
+    check_count("size's width", width)
+    return image.resize((width, height), FILTERS[resample])
+
+
+def _open(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content))
+    if image.mode not in ("RGB", "RGBA") or image.format not in ("PNG", "TIFF"):
+        return image
+    arguments = image.tile[0].args
+    layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)
+    if not layout.startswith(("RGB;16", "RGBA;16")):
+        return image
+    # Pillow keeps only the high bytes of 16-bit colour, which flattens a narrow thermal range.
+    # Decoding again in the opposite byte order yields the low bytes.
+    little = layout[-1] == "L" or (layout[-1] == "N" and sys.byteorder == "little")
+    swapped = layout[:-1] + ("B" if little else "L")
+    low = Image.open(io.BytesIO(content))
+    low.tile = [
+        tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
+        for tile in low.tile
+    ]
+    values = np.asarray(image).astype(np.uint16) << 8 | np.asarray(low)
+    stretched = Image.fromarray(_stretch(values[..., :3]))
+    stretched.info = image.info
+    return stretched
+
+
+def _stretch(values: np.ndarray) -> np.ndarray:
+    """Values of any range as uint8. One stuck pixel must not flatten all the others."""
+    ordered = np.sort(values[np.isfinite(values)]).astype(np.float64)
+    if not ordered.size:
+        return np.zeros(values.shape, np.uint8)
+    tail = ordered.size // 200
+    low, high = ordered[tail], ordered[-1 - tail]
+    if high > low:
+        reach = 4 * (high - low)
+        ordered = ordered[(ordered >= low - reach) & (ordered <= high + reach)]
+    low, high = ordered[0], ordered[-1]
+    if low == high:
+        low, high = np.float64(0), np.float64(65535)
+    scaled = np.nan_to_num((values - low) * (255 / (high - low)))
+    return scaled.clip(0, 255).round().astype(np.uint8)

@@ -1,0 +1,112 @@
+"""Decoding body-shape maps to grey silhouettes."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from vireid._files import StrPath
+from vireid.data.images import decode, resize
+
+__all__ = ["load_shape"]
+
+CLASS_LIMIT = 64  # a grey map that stays below this holds class indices
+
+
+def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray:
+    r"""Load a shape map as a silhouette. It is safe to call from several threads.
+
+    Grey silhouettes are kept as they are. In a map of class indices (a palette PNG, or a grey one
+    whose values stay below 64) every class but 0 is body. A ``.npy`` file of ``(H, W, classes)``
+    logits :math:`z` gives the soft silhouette
+
+    .. math:: 255 \, (1 - \operatorname{softmax}(z)_0).
+
+    Args:
+        path: An image or ``.npy`` file.
+        size: ``(height, width)`` to resize to, bilinearly.
+
+    Returns:
+        A new uint8 array of shape ``(height, width)``: 0 is background and 255 is body.
+
+    Raises:
+        FileNotFoundError: If the file is missing.
+        ValueError: If it is truncated or is not a shape map.
+
+    Example:
+        >>> Image.fromarray(np.array([[0, 5, 13]], dtype=np.uint8)).save("parts.png")
+        >>> load_shape("parts.png")
+        array([[  0, 255, 255]], dtype=uint8)
+    """
+    is_array = str(path).lower().endswith(".npy")
+    body = _from_array(Path(path)) if is_array else _from_image(decode(path))
+    return np.array(resize(body, size, "bilinear"))
+
+
+def _from_image(image: Image.Image) -> Image.Image:
+    lossy = image.format == "JPEG"
+    if image.mode == "P":
+        colours = bytes(image.getpalette() or ())
+        if not colours[0::3] == colours[1::3] == colours[2::3]:
+            return _binary(np.asarray(image))
+    if image.mode[0] in "IF":
+        return _from_plane(np.asarray(image))
+    if image.mode != "L":
+        pixels = np.asarray(image.convert("RGBA"))
+        red, green, blue, alpha = np.moveaxis(pixels, 2, 0)
+        if alpha.min() < 255:
+            return Image.fromarray(alpha)
+        if (red != green).any() or (red != blue).any():  # classes painted in colours, on black
+            return _binary(pixels[..., :3].max(axis=2) >= (CLASS_LIMIT if lossy else 1))
+        image = Image.fromarray(red)
+    values = np.asarray(image)
+    return _binary(values) if not lossy and _holds_classes(values) else image
+
+
+def _from_array(path: Path) -> Image.Image:
+    try:
+        with path.open("rb") as file:
+            values = np.lib.format.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        raise ValueError(f"{path} cannot be read as an array: {error}") from error
+    if values.dtype.kind not in "biuf" or not values.size or not np.isfinite(values).all():
+        raise ValueError(f"{path} must hold finite numbers")
+    if values.ndim == 2:
+        return _from_plane(values)
+    # A last axis longer than any parser's class list, and than the first, is really the width.
+    if values.ndim != 3 or not 2 <= values.shape[2] <= max(values.shape[0], 32):
+        raise ValueError(
+            f"{path} must hold (height, width, classes) logits or a (height, width) map, "
+            f"got shape {values.shape}"
+        )
+    logits = np.ascontiguousarray(np.moveaxis(values, 2, 0), np.float32)
+    odds = np.exp(logits - logits.max(axis=0))
+    return _grey(255 * (1 - odds[0] / odds.sum(axis=0)))
+
+
+def _from_plane(values: np.ndarray) -> Image.Image:
+    peak = values.max()
+    if values.dtype.kind == "f" and peak <= 1:
+        return _grey(255 * values)
+    if _holds_classes(values):
+        return _binary(values)
+    return _grey(values / 257 if peak > 255 else values)
+
+
+def _holds_classes(values: np.ndarray) -> bool:
+    """Tell class indices from grey levels, the faint ones of a parser that found nobody too."""
+    peak = values.max()
+    if not 2 < peak < CLASS_LIMIT:
+        return bool(peak <= 2)
+    # A faint silhouette fades to background through 1; classes meet it at any value.
+    left, right = values[:, :-1], values[:, 1:]
+    outline = np.maximum(left, right)[(left == 0) != (right == 0)]
+    return bool(outline.size < 32 or (outline == 1).mean() < 0.9)
+
+
+def _binary(values: np.ndarray) -> Image.Image:
+    return Image.fromarray((values > 0) * np.uint8(255))
+
+
+def _grey(values: np.ndarray) -> Image.Image:
+    return Image.fromarray(values.clip(0, 255).round().astype(np.uint8))
