@@ -9,6 +9,7 @@ from vireid._checks import check_choice
 
 MODALITIES = ("visible", "infrared")
 RULES = ("standard", "sysu", "llcm")
+SYSU_INFRARED_CAMERAS = (3, 6)
 
 
 def as_modalities(modalities: Any, length: int) -> np.ndarray:
@@ -59,3 +60,30 @@ def shared_codes(
     check_same_kind(f"query_{name} and gallery_{name}", query, gallery)
     codes = np.unique(np.concatenate([query, gallery]), return_inverse=True)[1].astype(np.int32)
     return codes[: shape[0]], codes[shape[0] :]
+
+
+def camera_codes(
+    query: Any, gallery: Any, shape: tuple[int, ...], rule: str
+) -> tuple[np.ndarray, ...]:
+    """Codes that are equal where the rule's camera condition holds; none without cameras."""
+    if rule == "sysu":
+        query = as_sysu_cameras("query_cameras", query, shape[0])
+        gallery = as_sysu_cameras("gallery_cameras", gallery, shape[1])
+        return np.where(query == 3, 2, 0).astype(np.int8), gallery.astype(np.int8)
+    if (query is None) != (gallery is None):
+        raise ValueError("give both query_cameras and gallery_cameras, or neither")
+    return () if query is None else shared_codes("cameras", query, gallery, shape)
+
+
+def judge(rows: Any, ids: tuple[Any, ...], cameras: tuple[Any, ...], rule: str) -> tuple[Any, Any]:
+    """For the queries ``rows``, masks of the correct items and of those that the rule excludes.
+
+    The codes may be arrays or tensors. Without cameras the second mask is None.
+    """
+    same = ids[0][rows, None] == ids[1]
+    if not cameras:
+        return same, None
+    excluded = cameras[0][rows, None] == cameras[1]
+    if rule != "sysu":
+        excluded &= same
+    return same & ~excluded, excluded

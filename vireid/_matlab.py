@@ -19,8 +19,13 @@ def read_mat(path: StrPath, *required: str) -> dict[str, np.ndarray]:
         except Exception as error:  # SciPy reports damage with a dozen exception types.
             raise ValueError(f"{path} is not a whole MATLAB file ({error})") from error
     variables = {name: value for name, value in content.items() if not name.startswith("__")}
+    require_variables(path, variables, *required)
+    return variables
+
+
+def require_variables(path: StrPath, variables: dict[str, np.ndarray], *required: str) -> None:
+    """Name whichever of ``required`` the file lacks."""
     if missing := [name for name in required if name not in variables]:
         raise ValueError(
             f"{path} lacks {', '.join(missing)}; it holds {', '.join(variables) or 'nothing'}"
         )
-    return variables

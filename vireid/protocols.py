@@ -11,13 +11,19 @@ import numpy as np
 
 from vireid._checks import check_choice
 from vireid._files import StrPath
-from vireid._labels import MODALITIES, RULES, as_modalities, as_sysu_cameras, as_whole_numbers
+from vireid._labels import (
+    MODALITIES,
+    RULES,
+    SYSU_INFRARED_CAMERAS,
+    as_modalities,
+    as_sysu_cameras,
+    as_whole_numbers,
+)
 from vireid._matlab import read_mat
 
 __all__ = ["Protocol", "cross_modal_protocol", "llcm_protocol", "sysu_protocol"]
 
 TRIALS = 10
-SYSU_QUERY_CAMERAS = (3, 6)
 SYSU_GALLERY_CAMERAS = {"all": (1, 2, 4, 5), "indoor": (1, 2)}
 LLCM_VARIANTS = ("original", "deen", "idkl")
 
@@ -100,7 +106,7 @@ def sysu_protocol(
         raise ValueError("the seeded convention has no multi-shot gallery; use 'official'")
     folders = _folders(identities, as_sysu_cameras("cameras", cameras))
     searched = SYSU_GALLERY_CAMERAS[mode]
-    query, pool = _of_cameras(folders, SYSU_QUERY_CAMERAS), _of_cameras(folders, searched)
+    query, pool = _of_cameras(folders, SYSU_INFRARED_CAMERAS), _of_cameras(folders, searched)
     if convention == "seeded":
         galleries = _seeded_galleries(pool)
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 from vireid._arrays import Array, as_matrix
 from vireid._checks import check_choice, check_count
 from vireid._cosine import row_blocks
-from vireid._labels import RULES, as_sysu_cameras, shared_codes
+from vireid._labels import RULES, camera_codes, judge, shared_codes
 from vireid.metrics._ranks import rank_with_numpy, rank_with_torch
 
 __all__ = ["Scores", "evaluate"]
@@ -84,7 +84,7 @@ def evaluate(
     matrix = _unconverted(distances)
     shape = tuple(matrix.shape)
     ids = shared_codes("ids", query_ids, gallery_ids, shape)
-    cameras = _camera_codes(query_cameras, gallery_cameras, shape, protocol)
+    cameras = camera_codes(query_cameras, gallery_cameras, shape, protocol)
     first, precision, penalty = _per_query(matrix, ids, cameras, protocol, max_rank)
     if len(first) == 0:
         raise ValueError(
@@ -111,19 +111,6 @@ def _unconverted(distances: Array) -> Tensor | np.ndarray:
     return as_matrix("distances", distances)
 
 
-def _camera_codes(
-    query: Any, gallery: Any, shape: tuple[int, ...], rule: str
-) -> tuple[np.ndarray, ...]:
-    """Codes that are equal where the rule's camera condition holds; none without cameras."""
-    if rule == "sysu":
-        query = as_sysu_cameras("query_cameras", query, shape[0])
-        gallery = as_sysu_cameras("gallery_cameras", gallery, shape[1])
-        return np.where(query == 3, 2, 0).astype(np.int8), gallery.astype(np.int8)
-    if (query is None) != (gallery is None):
-        raise ValueError("give both query_cameras and gallery_cameras, or neither")
-    return () if query is None else shared_codes("cameras", query, gallery, shape)
-
-
 def _per_query(
     matrix: Tensor | np.ndarray,
     ids: tuple[Any, ...],
@@ -141,12 +128,7 @@ def _per_query(
     rank = rank_with_torch if on_gpu else rank_with_numpy
     parts = []
     for rows in row_blocks(*matrix.shape, GPU_BLOCK if on_gpu else CPU_BLOCK):
-        correct, excluded = ids[0][rows, None] == ids[1], None
-        if cameras:
-            excluded = cameras[0][rows, None] == cameras[1]
-            if rule != "sysu":
-                excluded &= correct
-            correct &= ~excluded
+        correct, excluded = judge(rows, ids, cameras, rule)
         block = as_matrix("distances", matrix[rows])
         parts.append(
             rank(block, correct, excluded, None if rule == "standard" else ids[1], max_rank)

@@ -94,7 +94,7 @@ def _sorted_keys(distances: Tensor, correct: np.ndarray, excluded: np.ndarray | 
 def _identity_ranks(
     keys: np.ndarray, rows: np.ndarray, first: np.ndarray, ids: np.ndarray, max_rank: int
 ) -> np.ndarray:
-    """How many identities each of ``rows`` has met at its first hit, looking no deeper than needed."""
+    """How many identities each of ``rows`` has met at its first hit, exact up to ``max_rank``."""
     ranks = first.copy()
     pending, depth = np.flatnonzero(first > 2), 2 * max_rank
     while len(pending):

@@ -1,0 +1,8 @@
+"""Scoring a set of features under a protocol, with and without re-ranking."""
+
+from vireid.evaluation._choose import choose_protocol
+from vireid.evaluation._report import Report, load_report
+from vireid.evaluation._score import score
+from vireid.evaluation._summary import Spread, Summary, summarize
+
+__all__ = ["Report", "Spread", "Summary", "choose_protocol", "load_report", "score", "summarize"]

@@ -1,0 +1,138 @@
+"""Scores together with everything that produced them."""
+
+import json
+import textwrap
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vireid._files import StrPath, check_version, write_json
+from vireid.metrics import Scores
+
+__all__ = ["Report", "load_report"]
+
+FORMAT_VERSION = 1
+COLUMNS = {
+    "rank1": "Rank-1",
+    "rank5": "Rank-5",
+    "rank10": "Rank-10",
+    "rank20": "Rank-20",
+    "mean_ap": "mAP",
+    "mean_inp": "mINP",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """The result of :func:`score`. ``str(report)`` is a table in per cent.
+
+    Attributes:
+        plain: Scores of cosine distance, averaged over the trials, with the query counts summed.
+        reranked: The same after re-ranking, or None if none was asked for.
+        settings: The protocol, rule, trials, flip and re-ranker, as in :doc:`/feature_files`.
+
+    Example:
+        >>> from vireid.evaluation import score
+        >>> from vireid.features import FeatureSet
+        >>> report = score(FeatureSet([[1, 0], [1, 1]], ["a", "a"], is_query=[True, False]))
+        >>> report.plain.mean_ap, report.reranked, report.settings["trials"]
+        (1.0, None, 1)
+    """
+
+    plain: Scores
+    reranked: Scores | None
+    settings: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report in JSON types, with scores as fractions."""
+        scores = {
+            name: part and {**asdict(part), "cmc": part.cmc.tolist()}
+            for name, part in (("plain", self.plain), ("reranked", self.reranked))
+        }
+        return {"version": FORMAT_VERSION, **scores, "settings": as_json(self.settings)}
+
+    def save(self, path: StrPath) -> None:
+        """Write :meth:`to_dict` as JSON, atomically."""
+        write_json(path, self.to_dict())
+
+    def __str__(self) -> str:
+        rows = [
+            None if part is None else [f"{100 * value:.1f}" for value in headline(part).values()]
+            for part in (self.plain, self.reranked)
+        ]
+        return table(self.settings, *rows)
+
+
+def load_report(path: StrPath) -> Report:
+    """Open a file that :meth:`Report.save` wrote.
+
+    Example:
+        >>> Report(Scores(np.ones(20), 1.0, 1.0, 5, 0), None, {"split": 3}).save("report.json")
+        >>> load_report("report.json").settings
+        {'split': 3}
+    """
+    try:
+        content = json.loads(Path(path).read_bytes())
+        check_version(path, content["version"], FORMAT_VERSION)
+        plain, reranked = (
+            part and Scores(**{**part, "cmc": np.array(part["cmc"])})
+            for part in (content["plain"], content["reranked"])
+        )
+        return Report(plain, reranked, content["settings"])
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not a whole report ({error!r})") from error
+
+
+def headline(scores: Scores) -> dict[str, float]:
+    """The figures of :data:`COLUMNS`."""
+    ranks = {f"rank{rank}": float(scores.cmc[rank - 1]) for rank in (1, 5, 10, 20)}
+    return {**ranks, "mean_ap": scores.mean_ap, "mean_inp": scores.mean_inp}
+
+
+def as_json(value: Any) -> Any:
+    """A copy in JSON types. Anything else, such as a user's model, is named and not dumped."""
+
+    def convert(item: Any) -> Any:
+        is_number = isinstance(item, np.generic) and item.dtype.kind in "biuf"
+        return item.item() if is_number else f"<{type(item).__name__}>"
+
+    return json.loads(json.dumps(value, default=convert, skipkeys=True), parse_constant=str)
+
+
+def table(settings: Mapping[str, Any], plain: Any, reranked: Any) -> str:
+    """The settings, then a row of cells for cosine distance and one for the re-ranker, if any."""
+    rerank = settings.get("rerank") or {"name": "re-ranked"}
+    rows = [("", list(COLUMNS.values())), ("cosine", plain), (rerank["name"], reranked)]
+    rows = [row for row in rows if row[1] is not None]
+    left = max(len(name) for name, _ in rows)
+    width = 2 + max(len(cell) for _, cells in rows for cell in cells)
+    lines = [
+        name.ljust(left) + "".join(cell.rjust(width) for cell in cells) for name, cells in rows
+    ]
+    shown = {name: value for name, value in settings.items() if name not in ("rerank", "model")}
+    lines.insert(0, _described(shown))
+    if "cameras" in rerank:
+        trials = rerank.get("chosen") or [{}]
+        chosen = {name: [trial.get(name) for trial in trials] for name in trials[0]}
+        used = {"cameras": rerank["cameras"], **rerank["options"], **chosen}
+        lines.append(_described(used, f"{rerank['name']}: "))
+    return "\n".join(lines)
+
+
+def _described(settings: Mapping[str, Any], prefix: str = "") -> str:
+    parts = [f"{name}={_brief(value)}" for name, value in settings.items() if value is not None]
+    return textwrap.fill(prefix + ", ".join(parts), 100, subsequent_indent="  ")
+
+
+def _brief(value: Any) -> str:
+    """A per-trial list as its one value, or as its range."""
+    if not isinstance(value, list) or not value:
+        return f"{value:.3g}" if isinstance(value, float) else str(value)
+    distinct: Iterable[Any] = value
+    separator = "/"
+    if all(type(item) in (int, float) for item in value):
+        distinct, separator = (min(value), max(value)), ".."
+    return separator.join(dict.fromkeys(map(_brief, distinct)))

@@ -1,0 +1,79 @@
+"""Calling any re-ranker for a protocol's trials, and recording how it was called."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from vireid._checks import check_choice
+
+CAMERA_ARGUMENTS = ("query_cameras", "gallery_cameras")
+
+
+class Reranker:
+    """A named re-ranker or a user's callable.
+
+    Attributes:
+        settings: Its name, its options, whether it gets cameras, and what it chose in each trial.
+    """
+
+    def __init__(self, rerank: str | Callable[..., Any], cameras: bool) -> None:
+        from vireid.rerank import RERANKERS, hhcr, hhcr_trials
+
+        if isinstance(rerank, str):
+            check_choice("rerank", rerank, RERANKERS)
+            rerank = RERANKERS[rerank]
+        if not callable(rerank):
+            raise TypeError(f"rerank must be a re-ranker's name or a callable, got {rerank!r}")
+        function, bound = (
+            (rerank.func, rerank.keywords) if type(rerank) is partial else (rerank, {})
+        )
+        name = getattr(function, "__name__", type(function).__name__)
+        if any(bound.get(argument) is not None for argument in CAMERA_ARGUMENTS):
+            raise ValueError("each trial has its own cameras; set rerank_cameras, do not bind them")
+        parameters = _parameters(rerank)
+        takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        camera = parameters.get("query_cameras")
+        if cameras and camera is None and not takes_any:
+            raise ValueError(f"{name} cannot use cameras: it takes no query_cameras")
+        self.uses_cameras = bool(cameras) or (camera is not None and camera.default is camera.empty)
+        defaults = {
+            key: one.default for key, one in parameters.items() if one.default is not one.empty
+        }
+        options = {k: v for k, v in {**defaults, **bound}.items() if k not in CAMERA_ARGUMENTS}
+        self._rerank = rerank
+        self._trials = partial(hhcr_trials, **bound) if function is hhcr else None
+        self.settings: dict[str, Any] = {
+            "name": name,
+            "cameras": self.uses_cameras,
+            "options": options,
+            "chosen": [] if self._trials else None,
+        }
+
+    def distances(
+        self, query: Tensor, galleries: Sequence[Tensor], cameras: Sequence[Any]
+    ) -> Iterator[Any]:
+        """One (Q, G) matrix per gallery. ``cameras`` holds the query's, then each gallery's."""
+        if self._trials is None:
+            for gallery, seen_by in zip(galleries, cameras[1:], strict=True):
+                # A callable that works in place must not spoil the next trial's queries.
+                yield self._rerank(query.clone(), gallery, **self._given(cameras[0], seen_by))
+            return
+        for distances, chosen in self._trials(
+            query, galleries, **self._given(cameras[0], cameras[1:])
+        ):
+            self.settings["chosen"].append(asdict(chosen))
+            yield distances
+
+    def _given(self, *cameras: Any) -> dict[str, Any]:
+        return dict(zip(CAMERA_ARGUMENTS, cameras, strict=True)) if self.uses_cameras else {}
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(function).parameters)
+    except ValueError:  # Compiled functions have no signature.
+        return {}

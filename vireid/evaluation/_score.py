@@ -1,0 +1,133 @@
+"""Running a protocol's trials."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vireid._arrays import as_matrix, unit_rows
+from vireid._cosine import cosines
+from vireid.evaluation._choose import choose_protocol
+from vireid.evaluation._report import Report, as_json
+from vireid.evaluation._reranker import Reranker
+from vireid.features._feature_set import FeatureSet, needed
+from vireid.metrics import Scores, evaluate
+from vireid.protocols import Protocol
+
+__all__ = ["score"]
+
+
+def score(
+    feature_set: FeatureSet,
+    protocol: Protocol | None = None,
+    *,
+    rerank: str | Callable[..., Any] | None = None,
+    rerank_cameras: bool = False,
+    device: torch.device | str | None = None,
+) -> Report:
+    """Score cosine distance, and a re-ranker beside it, as the mean over a protocol's trials.
+
+    Each trial is re-ranked whole, before its rule excludes anything. Re-rankers that look at the
+    other queries, as :func:`~vireid.rerank.hhcr` does, make the score transductive.
+
+    Args:
+        feature_set: The test set. Only the rows that the protocol uses are read.
+        protocol: By default, that of :func:`choose_protocol`.
+        rerank: A name in :data:`vireid.rerank.RERANKERS`, or any ``f(query, gallery)`` that
+            takes float32 tensors of unit rows and gives (Q, G) distances. Set options with
+            :func:`functools.partial`; the report lists them.
+        rerank_cameras: Also pass it ``query_cameras`` and ``gallery_cameras``. A re-ranker that
+            cannot work without them always gets them. The report says whether it did.
+        device: Where to compute; by default the CPU.
+
+    Example:
+        >>> features = FeatureSet(
+        ...     [[1.0, 0.1], [0.1, 1.0], [1.0, 0.0], [0.0, 1.0]],
+        ...     identities=["ann", "bob", "ann", "bob"],
+        ...     modalities=["infrared", "infrared", "visible", "visible"],
+        ... )
+        >>> report = score(features, rerank="hhcr")
+        >>> report.plain.mean_ap, report.settings["rerank"]["name"]
+        (1.0, 'hhcr')
+    """
+    needed(feature_set, "identities", "scoring")
+    protocol = choose_protocol(feature_set) if protocol is None else protocol
+    last = max(rows.max() for rows in (protocol.query, *protocol.galleries))
+    if last >= len(feature_set):
+        raise ValueError(
+            f"protocol refers to row {last}, but there are {len(feature_set)} features"
+        )
+    if rerank_cameras and rerank is None:
+        raise ValueError("cameras were asked for in re-ranking, but no re-ranker was")
+    reranker = None if rerank is None else Reranker(rerank, rerank_cameras)
+    if reranker and reranker.uses_cameras:
+        needed(feature_set, "cameras", reranker.settings["name"])
+    plain, reranked = _run_trials(feature_set, protocol, reranker, device)
+    settings = {
+        "dataset": feature_set.dataset,
+        **protocol.settings,
+        "rule": protocol.rule,
+        "use_cameras": protocol.use_cameras and feature_set.cameras is not None,
+        "trials": len(plain),
+        "queries": [len(query) for query, _ in protocol.trials()],
+        "gallery": [len(gallery) for _, gallery in protocol.trials()],
+        "skipped": [trial.skipped for trial in plain],
+        "flip": protocol.settings.get("flip", feature_set.flip),
+        "model": feature_set.model,
+        "rerank": reranker and reranker.settings,
+    }
+    return Report(_mean(plain), _mean(reranked) if reranker else None, as_json(settings))
+
+
+def _run_trials(
+    feature_set: FeatureSet, protocol: Protocol, reranker: Reranker | None, device: Any
+) -> tuple[list[Scores], list[Scores]]:
+    def cameras(rows: np.ndarray) -> np.ndarray | None:
+        return None if feature_set.cameras is None else feature_set.cameras[rows]
+
+    def scored(distances: Any, query: np.ndarray, gallery: np.ndarray) -> Scores:
+        ids = feature_set.identities[query], feature_set.identities[gallery]
+        seen_by = (cameras(query), cameras(gallery)) if protocol.use_cameras else (None, None)
+        return evaluate(distances, *ids, *seen_by, protocol=protocol.rule)
+
+    plain, reranked = [], []
+    shared = [(protocol.query, *protocol.galleries)]
+    for rows in protocol.trials() if protocol.transposed else shared:
+        query, *galleries = (_unit_features(feature_set, part, device) for part in rows)
+        for gallery, part in zip(galleries, rows[1:], strict=True):
+            # Negating, unlike subtracting from 1, rounds no two similarities into a tie.
+            plain.append(scored(cosines(query, gallery).neg_(), rows[0], part))
+        if reranker is None:
+            continue
+        results = reranker.distances(query, galleries, [cameras(part) for part in rows])
+        for result, part in zip(results, rows[1:], strict=True):
+            name, shape = f"the result of {reranker.settings['name']}", (len(query), len(part))
+            distances = as_matrix(name, result)
+            if distances.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}, got {tuple(distances.shape)}")
+            reranked.append(scored(distances, rows[0], part))
+    return plain, reranked
+
+
+def _unit_features(feature_set: FeatureSet, rows: np.ndarray, device: Any) -> Tensor:
+    features = feature_set.features[rows]
+    try:
+        return unit_rows("features", as_matrix("features", features).to(device))
+    except ValueError:
+        # Name the row as the user numbers it, not as this trial does.
+        bad = rows[~(np.isfinite(features).all(axis=1) & features.any(axis=1))]
+        raise ValueError(
+            f"features must be finite and non-zero, but row {bad[0]} is NaN, infinite or all zero"
+        ) from None
+
+
+def _mean(trials: list[Scores]) -> Scores:
+    return Scores(
+        torch.stack([trial.cmc for trial in trials]).mean(0).cpu().numpy(),
+        float(np.mean([trial.mean_ap for trial in trials])),
+        float(np.mean([trial.mean_inp for trial in trials])),
+        sum(trial.scored for trial in trials),
+        sum(trial.skipped for trial in trials),
+    )

@@ -1,0 +1,137 @@
+"""Mean and spread over several runs."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from vireid.evaluation._report import FORMAT_VERSION, Report, as_json, headline, table
+from vireid.metrics import Scores
+
+__all__ = ["Spread", "Summary", "summarize"]
+
+REGDB_SPLITS = range(1, 11)
+MUST_AGREE = (
+    *("dataset", "mode", "shots", "convention", "variant", "query"),
+    *("rule", "use_cameras", "trials", "flip", "rerank"),
+)
+
+
+class Spread(NamedTuple):
+    """One figure over several runs, as fractions.
+
+    Attributes:
+        mean: The mean.
+        deviation: The sample standard deviation, or None for a single run.
+    """
+
+    mean: float
+    deviation: float | None
+
+    def __str__(self) -> str:
+        spread = "" if self.deviation is None else f" ± {100 * self.deviation:.1f}"
+        return f"{100 * self.mean:.1f}{spread}"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The result of :func:`summarize`. ``str(summary)`` is a table in per cent.
+
+    Attributes:
+        plain: A :class:`Spread` for each of ``rank1``, ``rank5``, ``rank10``, ``rank20``,
+            ``mean_ap`` and ``mean_inp``.
+        reranked: The same after re-ranking, or None.
+        runs: The number of reports.
+        partial: What is missing from the full protocol, or None if nothing is.
+        settings: The settings that all reports share.
+    """
+
+    plain: dict[str, Spread]
+    reranked: dict[str, Spread] | None
+    runs: int
+    partial: str | None
+    settings: dict[str, Any]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The summary in JSON types, with scores as fractions."""
+        scores = {
+            name: part and {figure: spread._asdict() for figure, spread in part.items()}
+            for name, part in (("plain", self.plain), ("reranked", self.reranked))
+        }
+        return as_json({"version": FORMAT_VERSION, **asdict(self), **scores})
+
+    def __str__(self) -> str:
+        title = "One run" if self.runs == 1 else f"Mean ± standard deviation of {self.runs} runs"
+        rows = [part and list(map(str, part.values())) for part in (self.plain, self.reranked)]
+        title += f" (PARTIAL: {self.partial})" if self.partial else ""
+        return f"{title}\n{table(self.settings, *rows)}"
+
+
+def summarize(reports: Iterable[Report], *, expected_runs: int | None = None) -> Summary:
+    """Mean and spread over the reports of several models, such as RegDB's splits or seeds.
+
+    Reports of different protocols, flips or re-rankers are refused. RegDB is labelled partial
+    unless each of its ten splits occurs equally often.
+
+    Args:
+        reports: One per trained model.
+        expected_runs: Also label the summary partial if there are fewer reports than this.
+
+    Example:
+        >>> import numpy as np
+        >>> reports = [
+        ...     Report(Scores(np.ones(20), ap, ap, 5, 0), None, {"dataset": "regdb", "split": split})
+        ...     for split, ap in ((1, 0.7), (2, 0.8))
+        ... ]
+        >>> summary = summarize(reports)
+        >>> print(summary.plain["mean_ap"], summary.partial, sep="; ")
+        75.0 ± 7.1; 2 of RegDB's 10 splits
+    """
+    reports = list(reports)
+    if not reports:
+        raise ValueError("reports must hold at least one report, got none")
+    if not all(isinstance(report, Report) for report in reports):
+        raise TypeError("reports must hold Report objects; load_report opens a saved one")
+    settings = [_without_choices(report.settings) for report in reports]
+    shared = {}
+    for name in dict.fromkeys(name for one in settings for name in one):
+        first, *others = (one.get(name) for one in settings)
+        if not (different := [value for value in others if value != first]):
+            shared[name] = first
+        elif name in MUST_AGREE:
+            raise ValueError(f"reports must agree on {name}, got {first!r} and {different[0]!r}")
+    reranked = [report.reranked for report in reports if report.reranked is not None]
+    return Summary(
+        _spreads([report.plain for report in reports]),
+        _spreads(reranked) if reranked else None,
+        len(reports),
+        _missing(settings, expected_runs),
+        shared,
+    )
+
+
+def _without_choices(settings: dict[str, Any]) -> dict[str, Any]:
+    """What a re-ranker chose from the data may differ from run to run."""
+    rerank = settings.get("rerank")
+    return {**settings, "rerank": rerank and {**rerank, "chosen": None}}
+
+
+def _spreads(runs: list[Scores]) -> dict[str, Spread]:
+    figures = [headline(scores) for scores in runs]
+    columns = {name: [run[name] for run in figures] for name in figures[0]}
+    return {
+        name: Spread(statistics.fmean(values), statistics.stdev(values) if runs[1:] else None)
+        for name, values in columns.items()
+    }
+
+
+def _missing(settings: list[dict[str, Any]], expected_runs: int | None) -> str | None:
+    if settings[0].get("dataset") == "regdb":
+        counts = [sum(one.get("split") == split for one in settings) for split in REGDB_SPLITS]
+        if not all(counts):
+            return f"{sum(map(bool, counts))} of RegDB's {len(REGDB_SPLITS)} splits"
+        if len(set(counts)) > 1:
+            return "some of RegDB's splits have fewer runs than others"
+    if expected_runs is not None and len(settings) < expected_runs:
+        return f"{len(settings)} of {expected_runs} runs"
+    return None

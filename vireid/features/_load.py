@@ -1,0 +1,85 @@
+"""Opening feature files."""
+
+import os
+import re
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vireid._files import StrPath, check_version
+from vireid._labels import as_whole_numbers
+from vireid._matlab import read_mat
+from vireid.features._feature_set import FORMAT_VERSION, PER_ITEM, PER_SET, FeatureSet, needed
+from vireid.features._mat_layouts import read_mat_fields
+
+__all__ = ["load_features"]
+
+
+def load_features(path: StrPath, *, test_ids: Any = None) -> FeatureSet:
+    """Open a :doc:`feature file </feature_files>`, or a ``.mat`` file in a common layout.
+
+    Nothing is unpickled.
+
+    Args:
+        path: A file from :meth:`FeatureSet.save`; a ``.mat`` file with ``query_f`` and
+            ``gallery_f``; or any one of SYSU-MM01's six official ``<name>_cam<n>.mat`` files.
+        test_ids: Keep only these identities: their numbers, or the path of a ``test_id.txt`` or
+            ``test_id.mat``. The official SYSU-MM01 files usually hold the training identities too.
+
+    Example:
+        >>> FeatureSet([[1.0, 0.0]], ["007"], model="mine").save("people.npz")
+        >>> load_features("people.npz").identities.tolist()
+        ['007']
+    """
+    content = read_mat_fields(path) if Path(path).suffix.lower() == ".mat" else _read_fields(path)
+    try:
+        feature_set = FeatureSet(**content)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+    if test_ids is None:
+        return feature_set
+    wanted = _as_identities(test_ids)
+    identities = as_whole_numbers("identities", needed(feature_set, "identities", "test_ids"))
+    if absent := np.setdiff1d(wanted, identities).tolist():
+        raise ValueError(f"{path} has no features of these test_ids: {absent}")
+    return feature_set[np.isin(identities, wanted)]
+
+
+def _read_fields(path: StrPath) -> dict[str, Any]:
+    with Path(path).open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError(f"{path} is not a whole feature file (.npz), nor named .mat")
+        file.seek(0)
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                content = {name: np.asarray(archive[name]) for name in archive}
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{path} is damaged or holds pickled objects ({error})") from error
+    if "version" in content:
+        check_version(path, content["version"].tolist(), FORMAT_VERSION)
+    if missing := [name for name in ("version", "features") if name not in content]:
+        raise ValueError(f"{path} lacks {' and '.join(missing)}; it holds {', '.join(content)}")
+    # A misspelt "cameras" would otherwise change the score without a word.
+    if unknown := sorted(set(content) - {"version", "features", *PER_ITEM, *PER_SET}):
+        raise ValueError(
+            f"{path} holds unknown fields {unknown}; "
+            f"the optional ones are {', '.join([*PER_ITEM, *PER_SET])}"
+        )
+    del content["version"]
+    return {name: value.tolist() if name in PER_SET else value for name, value in content.items()}
+
+
+def _as_identities(test_ids: Any) -> np.ndarray:
+    if not isinstance(test_ids, str | os.PathLike):
+        return as_whole_numbers("test_ids", list(test_ids))
+    if Path(test_ids).suffix.lower() == ".mat":
+        numbers = read_mat(test_ids, "id")["id"].ravel()
+    else:
+        words = re.findall(r"[^\s,;]+", Path(test_ids).read_text(encoding="utf-8-sig"))
+        numbers = np.array(words)
+    if len(numbers) == 0:
+        raise ValueError(f"{test_ids} lists no identity")
+    return as_whole_numbers(f"the identities in {test_ids}", numbers)
