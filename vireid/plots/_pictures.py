@@ -1,0 +1,198 @@
+"""Ranked lists and heat maps, drawn over people's images."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vireid._arrays import Array, as_matrix
+from vireid._checks import check_choice, check_count
+from vireid._extras import require
+from vireid._labels import RULES, camera_codes, judge, shared_codes
+from vireid.features._feature_set import FeatureSet, needed
+from vireid.plots._style import LITERAL, RIGHT, WRONG, new_figure, titled
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+__all__ = ["plot_activations", "plot_ranking"]
+
+# Both pictures are laid out in units of one image's width.
+HEIGHT, ACROSS, DOWN, INCHES = 2.2, 1.16, 2.42, 0.5
+THUMBNAIL = (264, 120)
+DEFAULT_ROWS, MOST_IMAGES = 8, 2000
+
+
+def plot_ranking(
+    query_features: FeatureSet,
+    gallery_features: FeatureSet,
+    distances: Array | Mapping[str, Array],
+    *,
+    rows: Sequence[int] | None = None,
+    k: int = 10,
+    rule: str | None = None,
+) -> "Figure":
+    """Each query beside its nearest gallery images, under one ranking or several.
+
+    A correct image has a solid green border and a tick; a wrong one, a dashed red border and a
+    cross.
+
+    Args:
+        query_features: Q items with identities and paths.
+        gallery_features: G items likewise.
+        distances: One (Q, G) matrix, or ``{title: matrix}`` for panels side by side, such as
+            before and after re-ranking.
+        rows: The queries to show; by default up to eight, evenly spaced.
+        k: Gallery images per query and panel.
+        rule: Hide the images that this rule of :func:`~vireid.metrics.evaluate` excludes.
+
+    Example:
+        >>> from PIL import Image
+        >>> Image.new("RGB", (32, 64), "grey").save("person.png")
+        >>> people = FeatureSet(np.eye(3), ["ann", "bob", "ann"], paths=["person.png"] * 3)
+        >>> figure = plot_ranking(people[:1], people[1:], {"cosine": [[0.2, 0.4]]})
+        >>> figure.savefig("ranking.png")
+    """
+    check_count("k", k)
+    check_choice("rule", rule, (None, *RULES))
+    sides, panels = (query_features, gallery_features), titled("distances", distances)
+    query_paths, gallery_paths = (needed(side, "paths", "plot_ranking") for side in sides)
+    query_ids, gallery_ids = (needed(side, "identities", "plot_ranking") for side in sides)
+    shape = len(query_paths), len(gallery_paths)
+    shown, k = _rows_to_show(rows, shape[0]), min(k, shape[1])
+    ids = shared_codes("ids", query_ids, gallery_ids, shape)
+    cameras = camera_codes(sides[0].cameras, sides[1].cameras, shape, rule) if rule else ()
+    correct, excluded = judge(shown, ids, cameras, rule or "standard")
+    lefts = [1.5 + panel * (k * ACROSS + 0.4) for panel in range(len(panels))]
+    figure, axes = _sheet(lefts[-1] + k * ACROSS, len(shown), len(shown) * k * len(panels))
+    _heading(axes, 0.5, "Query")
+    for line, row in enumerate(shown):
+        _draw(axes, _pixels(query_paths[row]), 0, line)
+        _side_label(axes, line, str(query_ids[row]))
+    for left, (title, values) in zip(lefts, panels.items(), strict=True):
+        _heading(axes, left + k * ACROSS / 2, title)
+        for line, order in enumerate(_orders(values, shape, shown)):
+            kept = order if excluded is None else order[~excluded[line, order]]
+            for rank, item in enumerate(kept[:k]):
+                _draw(axes, _pixels(gallery_paths[item]), left + rank * ACROSS, line)
+                _verdict(axes, left + rank * ACROSS, line, correct[line, item])
+    return figure
+
+
+def plot_activations(images: Sequence[Any], maps: Array | Mapping[str, Array]) -> "Figure":
+    r"""Heat maps of where a network responds, over its input images, as in ScRL's Fig. 7.
+
+    The heat at a position is :math:`\sum_c F_c^2`, stretched over each image's own range. It runs
+    from dark to bright, so it reads without colour.
+
+    Args:
+        images: N paths, PIL images, or (3, H, W) or (H, W, 3) arrays that are uint8 or in [0, 1].
+        maps: (N, C, h, w) feature maps, or ``{title: maps}`` for a row each.
+
+    Example:
+        >>> images, maps = torch.rand(2, 3, 64, 32), torch.rand(2, 16, 8, 4)
+        >>> plot_activations(images, {"stage 4": maps}).savefig("activations.png")
+    """
+    heats = {title: _heat(values, len(images)) for title, values in titled("maps", maps).items()}
+    figure, axes = _sheet(len(images) * ACROSS, 1 + len(heats), len(images) * (1 + len(heats)))
+    colours = require("matplotlib", "plot").colormaps["inferno"]
+    for line, title in enumerate(["Image", *heats]):
+        _side_label(axes, line, title)
+    for column, image in enumerate(images):
+        pixels = _pixels(image)
+        _draw(axes, pixels, column * ACROSS, 0)
+        grey = pixels.mean(axis=2, keepdims=True) / 255
+        for line, heat in enumerate(heats.values(), start=1):
+            _draw(axes, 0.35 * grey + 0.65 * colours(heat[column])[..., :3], column * ACROSS, line)
+    return figure
+
+
+def _rows_to_show(rows: Any, queries: int) -> np.ndarray:
+    if rows is None:
+        return np.linspace(0, queries - 1, min(queries, DEFAULT_ROWS)).round().astype(int)
+    shown = np.atleast_1d(rows.tolist() if isinstance(rows, Tensor) else rows)
+    is_list = shown.ndim == 1 and shown.size and shown.dtype.kind in "iu"
+    if not is_list or shown.min() < 0 or shown.max() >= queries:
+        raise ValueError(f"rows must be query numbers from 0 to {queries - 1}, got {rows!r}")
+    return shown.astype(np.int64)
+
+
+def _orders(distances: Array, shape: tuple[int, int], rows: np.ndarray) -> np.ndarray:
+    matrix = as_matrix("distances", distances)
+    if matrix.shape != shape:
+        raise ValueError(f"distances must have shape {shape}, got {tuple(matrix.shape)}")
+    shown = matrix[rows.tolist()].cpu().double().numpy()
+    if np.isnan(shown).any():
+        raise ValueError("distances must not hold NaN")
+    return shown.argsort(axis=1, kind="stable")
+
+
+def _heat(maps: Any, count: int) -> np.ndarray:
+    shape = tuple(maps.shape) if isinstance(maps, Tensor) else np.shape(maps)
+    if len(shape) != 4 or shape[0] != count:
+        raise ValueError(f"maps must have shape ({count}, C, h, w), one per image; got {shape}")
+    flat = maps.flatten(1) if isinstance(maps, Tensor) else np.reshape(maps, (count, -1))
+    heat = as_matrix("maps", flat).cpu().double().reshape(shape).square().sum(1, keepdim=True)
+    if not heat.isfinite().all():
+        raise ValueError("maps must be finite, got NaN or infinity")
+    heat = heat - heat.amin(dim=(2, 3), keepdim=True)
+    heat = (heat / heat.amax(dim=(2, 3), keepdim=True)).nan_to_num()  # A level map stays dark.
+    return torch.nn.functional.interpolate(heat, THUMBNAIL, mode="bilinear")[:, 0].numpy()
+
+
+def _pixels(image: Any) -> np.ndarray:
+    from PIL import Image
+
+    from vireid.data.images import load_image
+
+    if isinstance(image, Tensor | np.ndarray):
+        if isinstance(image, Tensor):
+            image = image.detach().cpu()
+            image = (image.float() if image.is_floating_point() else image).numpy()
+        if image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]):
+            raise ValueError(f"images must be (3, H, W) or (H, W, 3), got shape {image.shape}")
+        if image.dtype != np.uint8:
+            if not ((image >= 0) & (image <= 1)).all():
+                raise ValueError("images must be uint8 or in [0, 1]; undo their normalisation")
+            image = (image * 255.0).round().astype(np.uint8)
+        image = Image.fromarray(image if image.shape[2] == 3 else image.transpose(1, 2, 0))
+    return load_image(image, THUMBNAIL)
+
+
+def _sheet(width: float, lines: int, images: int) -> tuple["Figure", "Axes"]:
+    if images > MOST_IMAGES:
+        raise ValueError(f"one picture can show at most {MOST_IMAGES} images, got {images}")
+    left, top, bottom = -0.55, -0.6, lines * DOWN
+    figure = new_figure((width - left) * INCHES, (bottom - top) * INCHES)
+    axes = figure.add_axes((0, 0, 1, 1), xlim=(left, width), ylim=(bottom, top), autoscale_on=False)
+    axes.set_axis_off()
+    return figure, axes
+
+
+def _draw(axes: "Axes", pixels: np.ndarray, left: float, line: int) -> None:
+    axes.imshow(pixels, origin="upper", extent=(left, left + 1, line * DOWN + HEIGHT, line * DOWN))
+
+
+def _verdict(axes: "Axes", left: float, line: int, is_right: bool) -> None:
+    colour, border, mark = (RIGHT, "-", "✓") if is_right else (WRONG, (0, (2, 1.2)), "✗")
+    corner = left, line * DOWN
+    rectangle = require("matplotlib.patches", "plot").Rectangle
+    axes.add_artist(rectangle(corner, 1, HEIGHT, fill=False, ec=colour, ls=border, lw=2.5))
+    # The tick is light on dark and the cross dark on light, which shows at any size.
+    ink, paper = ("white", colour) if is_right else (colour, "white")
+    badge = {"boxstyle": "circle,pad=0.1", "fc": paper, "ec": colour}
+    style = {"family": "DejaVu Sans", "size": 8, "ha": "center", "va": "center", **LITERAL}
+    axes.text(left + 0.8, line * DOWN + HEIGHT - 0.2, mark, color=ink, bbox=badge, **style)
+
+
+def _heading(axes: "Axes", centre: float, text: str) -> None:
+    axes.text(centre, -0.18, text, ha="center", va="bottom", size=10, **LITERAL)
+
+
+def _side_label(axes: "Axes", line: int, text: str) -> None:
+    size = min(9, 135 / max(len(text), 1))  # A long name shrinks to its image's height.
+    middle = line * DOWN + HEIGHT / 2
+    axes.text(-0.25, middle, text, ha="center", va="center", rotation=90, size=size, **LITERAL)

@@ -1,0 +1,189 @@
+"""A gallery of known people that grows, is saved, and answers searches."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vireid._arrays import Array, unit_rows
+from vireid._checks import check_count
+from vireid._cosine import cosines, row_blocks
+from vireid._files import StrPath
+from vireid._labels import check_same_kind
+from vireid.features import FeatureSet, load_features
+
+__all__ = ["Gallery", "Match"]
+
+LABELS = ("identities", "cameras", "modalities", "paths")
+QUERIES_PER_BLOCK = 1024
+
+
+class Match(NamedTuple):
+    """One answer to a search.
+
+    Attributes:
+        row: The item's place in the gallery, in the order of adding.
+        similarity: Its cosine with the query.
+        identity: Its identity, if the gallery has them.
+        path: Its image, if the gallery has them.
+    """
+
+    row: int
+    similarity: float
+    identity: Any
+    path: str | None
+
+
+class Gallery:
+    """Exact cosine search over features of one model.
+
+    Args:
+        model: The fingerprint that all features must carry. By default, that of the first ones
+            added.
+        device: Where the features are kept and searched; by default the CPU.
+
+    Example:
+        >>> gallery = Gallery()
+        >>> gallery.add(FeatureSet([[1.0, 0.0], [0.0, 1.0]], ["ann", "bob"]))
+        >>> gallery.save("gallery.npz")
+        >>> known, stranger = Gallery.load("gallery.npz").search([[0.8, 0.6], [-1, 0]], threshold=0.7)
+        >>> [(match.identity, round(match.similarity, 2)) for match in known], stranger
+        ([('ann', 0.8)], [])
+    """
+
+    def __init__(self, model: str | None = None, *, device: torch.device | str | None = None):
+        if not isinstance(model, str | None):
+            raise TypeError(f"model must be a fingerprint string, got {type(model).__name__}")
+        self.model = model
+        self._store = torch.empty(0, 0, dtype=torch.float32, device=device or "cpu")
+        self._size = 0
+        self._labels: dict[str, list[Any]] = {}
+
+    def __len__(self) -> int:
+        return self._size
+
+    def add(self, feature_set: FeatureSet) -> None:
+        """Copy items in, in time proportional to their number. If it fails, nothing is added.
+
+        Every addition must have the same label fields as the first.
+        """
+        if not isinstance(feature_set, FeatureSet):
+            raise TypeError(f"feature_set must be a FeatureSet, got {type(feature_set).__name__}")
+        rows = self._checked("feature_set", feature_set)
+        labels = {name: getattr(feature_set, name) for name in LABELS}
+        labels = {name: values for name, values in labels.items() if values is not None}
+        if self._size and list(labels) != list(self._labels):
+            raise ValueError(f"this gallery's items have {list(self._labels)}, got {list(labels)}")
+        for name, held in self._labels.items():
+            check_same_kind(f"the gallery's and the new {name}", np.array(held[:1]), labels[name])
+        self._append(rows)
+        for name, values in labels.items():
+            self._labels.setdefault(name, []).extend(values.tolist())
+        self.model = feature_set.model
+
+    def search(
+        self, query: FeatureSet | Array, k: int = 10, *, threshold: float | None = None
+    ) -> list[list[Match]]:
+        """Each query's best matches, best first. An empty list means "no match".
+
+        Queries do not affect one another, ties go to the earlier item, and no (Q, G) matrix is held.
+
+        Args:
+            query: Q features. A bare (Q, D) array names no model, so only a gallery without one
+                takes it.
+            k: The most matches per query.
+            threshold: The least cosine that counts, as from
+                :func:`~vireid.metrics.choose_threshold`. Without one, even a stranger gets matches.
+        """
+        check_count("k", k)
+        if threshold is not None and not -1 <= threshold <= 1.001:
+            raise ValueError(f"threshold must be a cosine, from -1 to 1; got {threshold}")
+        queries = self._checked("query", query)
+        if not self._size:
+            return [[] for _ in queries]
+        identities, paths = self._labels.get("identities"), self._labels.get("paths")
+        return [
+            [
+                Match(
+                    row, similarity, identities and identities[row], paths[row] if paths else None
+                )
+                for similarity, row in zip(similarities, rows, strict=True)
+                if threshold is None or similarity >= threshold
+            ]
+            for similarities, rows in self._nearest(queries, k)
+        ]
+
+    def to_feature_set(self) -> FeatureSet:
+        """A copy of the items, with features of unit length."""
+        return self._view()[np.arange(self._size)]
+
+    def save(self, path: StrPath) -> None:
+        """Write the gallery as a :doc:`feature file </feature_files>`, atomically."""
+        self._view().save(path)
+
+    @classmethod
+    def load(cls, path: StrPath, *, device: torch.device | str | None = None) -> "Gallery":
+        """Open a saved gallery, or any other feature file as one."""
+        gallery = cls(device=device)
+        gallery.add(load_features(path))
+        return gallery
+
+    def _view(self) -> FeatureSet:
+        if not self._size:
+            raise ValueError("the gallery is empty")
+        labels: dict[str, Any] = self._labels
+        return FeatureSet(self._store[: self._size], model=self.model, **labels)
+
+    def _checked(self, name: str, given: FeatureSet | Array) -> Tensor:
+        features, model = (
+            (given.features, given.model) if isinstance(given, FeatureSet) else (given, None)
+        )
+        if model != self.model and (self._size or self.model is not None):
+            raise ValueError(
+                f"this gallery holds features of model {self.model!r}, but {name} is of model "
+                f"{model!r}; features of different models cannot be compared"
+                + (". FeatureSet(features, model=...) names the model" if model is None else "")
+            )
+        rows = unit_rows(name, features)
+        if self._size and rows.shape[1] != (width := self._store.shape[1]):
+            raise ValueError(f"this gallery's features are {width} wide, got {rows.shape[1]}")
+        return rows.to(self._store.device)
+
+    @torch.inference_mode(False)  # A store made in inference mode could not be added to outside it.
+    def _append(self, rows: Tensor) -> None:
+        size = self._size + len(rows)
+        if size > len(self._store):
+            store = self._store.new_empty(max(size, self._size * 3 // 2), rows.shape[1])
+            if self._size:
+                store[: self._size] = self._store[: self._size]
+            self._store = store
+        self._store[self._size : size] = rows
+        self._size = size
+
+    def _nearest(self, queries: Tensor, k: int) -> Iterator[tuple[list[float], list[int]]]:
+        gallery = self._store[: self._size]
+        for block in queries.split(QUERIES_PER_BLOCK):
+            best, rows = block[:, :0], block[:, :0].long()
+            for part in row_blocks(len(gallery), len(block)):
+                found, columns = _stable_top(cosines(block, gallery[part]), k)
+                best, kept = _stable_top(torch.cat([best, found], dim=1), k)
+                rows = torch.cat([rows, columns + part.start], dim=1).gather(1, kept)
+            yield from zip(best.clamp(-1, 1).tolist(), rows.tolist(), strict=True)
+
+
+def _stable_top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Each row's ``k`` largest values and their columns, with ties in column order."""
+    if k < values.shape[1]:
+        top, columns = values.topk(k + 1)
+        columns, tied = columns[:, :k], top[:, k - 1] == top[:, k]
+        if tied.any():  # topk may have picked any of the equals at the boundary.
+            rows, least = values[tied], top[tied, k, None]
+            above, level = rows > least, rows == least
+            chosen = above | (level & (level.cumsum(1) <= k - above.sum(1, keepdim=True)))
+            columns[tied] = chosen.nonzero()[:, 1].view(-1, k)
+        columns = columns.sort().values
+        top, order = values.gather(1, columns).sort(descending=True, stable=True)
+        return top, columns.gather(1, order)
+    return values.sort(descending=True, stable=True)
