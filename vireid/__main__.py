@@ -95,11 +95,13 @@ def _check(flags: argparse.Namespace) -> int:
     from importlib.util import find_spec
 
     from vireid._checks import check_choice
-    from vireid.data.check import check_dataset
-    from vireid.data.readers import READERS
+    from vireid.data import READERS, MissingFilesError, check_dataset
 
     check_choice("--dataset", flags.dataset, READERS)
-    dataset = READERS[flags.dataset](flags.root, flags.shapes)
+    try:
+        dataset = READERS[flags.dataset](flags.root, flags.shapes)
+    except MissingFilesError as error:
+        dataset = error.dataset  # the report names every missing file, beside the other faults
     report = check_dataset(dataset, progress=sys.stderr.isatty() and find_spec("tqdm") is not None)
     print(report)
     return 0 if report.ok else 1

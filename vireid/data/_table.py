@@ -29,13 +29,14 @@ def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
         if len(places) > 1:
             names = " and ".join(repr(header[place]) for place in places)
             raise ValueError(f"{path}, line {header_line}: {names} both name the {column} column")
+    width = max(place for place, cell in enumerate(header, 1) if cell)
     line = header_line
     try:
         for offset, cells in _rows("\n".join(text.split("\n")[header_line:]), delimiter, True):
             line = header_line + offset
             if not any(cells) or cells == header:
                 continue
-            if any(cells[len(header) :]):
+            if len(cells) > len(header) and any(cells[width:]):
                 raise ValueError(
                     f"{path}, line {line}: expected {len(header)} cells, got {len(cells)}; "
                     f"put quotes around a cell that holds {delimiter!r}"

@@ -21,7 +21,12 @@ class MissingFilesError(FileNotFoundError):
             :func:`~vireid.data.check_dataset` to report on.
     """
 
-    dataset: Dataset
+    def __init__(self, message: str, dataset: Dataset) -> None:
+        super().__init__(f"{message} `python -m vireid check` lists every such file.")
+        self.dataset = dataset
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return FileNotFoundError, (str(self),)
 
 
 def existing_folder(name: str, folder: StrPath) -> Path:
@@ -126,9 +131,7 @@ class Tree:
         }
         faults = [f"Missing {kind}: {some(paths)}." for kind, paths in missing.items() if paths]
         if faults:
-            error = MissingFilesError(" ".join([*faults, "`python -m vireid check` lists all."]))
-            error.dataset = dataset
-            raise error
+            raise MissingFilesError(" ".join(faults), dataset)
         return dataset
 
     def _listing(self, folder: Path) -> dict[str, Path]:

@@ -34,6 +34,7 @@ FAULTS = (
     "missing shape maps",
     "unreadable shape maps",
     "blank shape maps",
+    "training images with no shape map listed",
 )
 BLANK_BELOW = 0.01  # of the map covered by the body
 RECORDS_PER_TASK = 64
@@ -48,7 +49,8 @@ class DatasetReport:
         counts: Numbers of identities, images and shape maps, by description.
         published: The benchmark's published numbers, under the same keys.
         faults: Files under ``"missing images"``, ``"unreadable images"``,
-            ``"missing shape maps"``, ``"unreadable shape maps"`` and ``"blank shape maps"``.
+            ``"missing shape maps"``, ``"unreadable shape maps"``, ``"blank shape maps"`` and, for
+            gaps in a CSV file's shape column, ``"training images with no shape map listed"``.
         one_modality: Identities that were seen in one modality only.
     """
 
@@ -110,6 +112,8 @@ def check_dataset(dataset: Dataset, *, progress: bool = False) -> DatasetReport:
                 faults[fault].append(path)
     finally:
         pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for the whole dataset
+    if any(record.shape_paths for record in records):
+        faults[FAULTS[-1]] = [r.paths[0] for r in dataset.train if not r.shape_paths]
     counts = {}
     for part, group in (("training", dataset.train), ("test", dataset.test)):
         counts[f"{part} identities"] = len({record.identity for record in group})

@@ -60,6 +60,8 @@ def load_image(
         image = Image.fromarray(_stretch(np.asarray(image)))
     elif image.mode not in ("RGB", "L"):
         image = image.convert("RGBA").convert("RGB")  # by way of RGBA, palettes raise no warning
+    elif size is not None and image.mode == "RGB" and _is_grey(image):
+        image = image.getchannel(0)  # as infrared pictures are: one channel resizes faster
     image = resize(image, size, resample)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
@@ -69,7 +71,7 @@ def decode(source: StrPath | Image.Image) -> Image.Image:
     if isinstance(source, Image.Image):
         name, content = getattr(source, "filename", "") or "the image", b""
     elif isinstance(source, str | os.PathLike):
-        name, content = source, Path(source).read_bytes()
+        name, content = source, (source if isinstance(source, Path) else Path(source)).read_bytes()
     else:
         raise TypeError(f"expected a path or a PIL image, got {type(source).__name__}")
     try:
@@ -101,7 +103,7 @@ def _open(content: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(content))
     if image.mode not in ("RGB", "RGBA") or image.format not in ("PNG", "TIFF"):
         return image
-    arguments = image.tile[0].args
+    arguments = image.tile[0][3]
     layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)
     if not layout.startswith(("RGB;16", "RGBA;16")):
         return image
@@ -118,6 +120,11 @@ def _open(content: bytes) -> Image.Image:
     stretched = Image.fromarray(_stretch(values[..., :3]))
     stretched.info = image.info
     return stretched
+
+
+def _is_grey(image: Image.Image) -> bool:
+    red, green, blue = image.split()
+    return red == green == blue
 
 
 def _stretch(values: np.ndarray) -> np.ndarray:

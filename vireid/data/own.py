@@ -12,7 +12,7 @@ from pathlib import Path
 from vireid._checks import check_count
 from vireid._files import StrPath
 from vireid.data._table import read_table
-from vireid.data._tree import Tree, existing_folder, walk_images
+from vireid.data._tree import MissingFilesError, Tree, existing_folder, some, walk_images
 from vireid.data.records import Dataset, Modality, Record
 from vireid.protocols import cross_modal_protocol
 
@@ -107,13 +107,14 @@ def read_csv(
     rows = list(read_table(table))
     if not rows:
         raise ValueError(f"{table} has a header but lists no images")
-    shape_folder = None if shapes is None else existing_folder("shapes", shapes)
-    images = [_locate(table.parent, row["path"]) for _, row in rows]
+    home = table.parent.resolve()
+    shape_folder = None if shapes is None else existing_folder("shapes", shapes).resolve()
+    images = [_locate(home, row["path"]) for _, row in rows]
     listed = any(row["shape"] for _, row in rows)
     if listed or shape_folder is None:
-        tree = Tree(table.parent, None)
+        tree = Tree(home, None)
     else:
-        tree = Tree(_mirrored_folder(table.parent, images, shape_folder), shape_folder)
+        tree = Tree(_mirrored_folder(home, images, shape_folder), shape_folder)
     records = []
     first_lines: dict[Path, int] = {}
     unmapped: dict[Path, int] = {}
@@ -129,7 +130,7 @@ def read_csv(
         identity, camera = _label(row["identity"]), _label(row["camera"]) or None
         record = tree.record(image.parent, [image.name], identity, modality, camera)
         if row["shape"]:
-            shape = _locate(shape_folder or table.parent, row["shape"])
+            shape = _locate(shape_folder or home, row["shape"])
             record = replace(record, shape_paths=(tree.find(shape.parent, shape.name),))
         elif listed:
             unmapped[image] = line
@@ -138,7 +139,8 @@ def read_csv(
         _refuse_shared_maps(records)
     dataset = _split(tree, table, records, test_fraction, seed)
     if lines := [unmapped[r.paths[0]] for r in dataset.train if r.paths[0] in unmapped]:
-        raise ValueError(f"{table}, line {min(lines)}: the shape cell of a training image is empty")
+        message = f"{table}, line {some(sorted(lines))}: a training image's shape cell is empty."
+        raise MissingFilesError(message, dataset)
     return dataset
 
 

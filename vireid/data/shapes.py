@@ -47,14 +47,15 @@ def _from_image(image: Image.Image) -> Image.Image:
     lossy = image.format == "JPEG"
     if image.mode == "P":
         colours = bytes(image.getpalette() or ())
-        if not colours[0::3] == colours[1::3] == colours[2::3]:
+        is_grey_ramp = any(colours) and colours[0::3] == colours[1::3] == colours[2::3]
+        if not is_grey_ramp:
             return _binary(np.asarray(image))
     if image.mode[0] in "IF":
         return _from_plane(np.asarray(image))
     if image.mode != "L":
         pixels = np.asarray(image.convert("RGBA"))
         red, green, blue, alpha = np.moveaxis(pixels, 2, 0)
-        if alpha.min() < 255:
+        if alpha.min() < alpha.max():
             return Image.fromarray(alpha)
         if (red != green).any() or (red != blue).any():  # classes painted in colours, on black
             return _binary(pixels[..., :3].max(axis=2) >= (CLASS_LIMIT if lossy else 1))

@@ -1,0 +1,123 @@
+import pickle
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+from torchvision.transforms.functional import normalize, to_tensor
+
+from tests.data.trees import picture, write_folder
+from vireid.data import check_dataset, load_shape, read_folder
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "make_shapes.py"
+MODEL = """
+from torch import nn
+
+def build_model():
+    return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 1, 1))
+"""
+
+
+@pytest.fixture(scope="module")
+def segmenter(tmp_path_factory):
+    """Flags for a segmenter fitted to people who are not in the tree."""
+    folder = tmp_path_factory.mktemp("segmenter")
+    (folder / "model.py").write_text(MODEL)
+    torch.manual_seed(0)
+    model = runpy.run_path(str(folder / "model.py"))["build_model"]()
+    rng = np.random.default_rng(0)
+    pairs = [picture(identity, identity % 2, rng) for identity in range(100, 124)]
+    images, masks = (torch.stack([to_tensor(pair[side]) for pair in pairs]) for side in (0, 1))
+    images = normalize(images, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    for _ in range(80):
+        optimizer.zero_grad()
+        torch.nn.functional.binary_cross_entropy_with_logits(model(images), masks).backward()
+        optimizer.step()
+    torch.save(model.state_dict(), folder / "weights.pt")
+    return ["--model", folder / "model.py", "--weights", folder / "weights.pt", "--size", 32, 16]
+
+
+@pytest.fixture
+def make_shapes(monkeypatch):
+    def run(*flags):
+        monkeypatch.setattr("sys.argv", ["make_shapes.py", *map(str, flags)])
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+
+    return run
+
+
+def test_maps_match_the_true_silhouettes_and_the_reader_finds_them(
+    make_shapes, segmenter, tmp_path
+):
+    root, truth = write_folder(tmp_path)
+    made = tmp_path / "my maps"
+    shutil.copy(root / "visible/Bo/0.jpg", root / "visible/Bo/0.jpeg")
+    make_shapes(root, made, *segmenter)
+    dataset = read_folder(root, made, test_fraction=0)
+    assert check_dataset(dataset).ok
+    for record in dataset.train:
+        expected = load_shape(truth / record.paths[0].relative_to(root).with_suffix(".png")) > 127
+        found = load_shape(record.shape_paths[0]) > 127
+        assert (expected & found).sum() / (expected | found).sum() > 0.9
+    with Image.open(made / "contact_sheet.png") as sheet:
+        assert sheet.width > 1000 and np.std(sheet) > 50
+
+
+def test_it_resumes_after_a_full_disk_and_a_bad_image(
+    make_shapes, segmenter, tmp_path, monkeypatch
+):
+    root, _ = write_folder(tmp_path)
+    made = root / "maps"
+    room = iter(range(10, -1, -1))
+
+    def sync(_):
+        if not next(room):
+            raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr("os.fsync", sync)
+        make_shapes(root, made, *segmenter)
+    kept = {path: path.stat().st_ino for path in made.rglob("*.*")}
+    assert sorted(path.suffix for path in kept) == [".json"] + [".png"] * 9
+    (root / "visible/Bo/1.jpg").write_bytes(b"")
+    with pytest.raises(SystemExit, match=r"Bo.1\.jpg cannot be read"):
+        make_shapes(root, made, *segmenter)
+    assert len(list(made.glob("*/*/*.png"))) == 39
+    assert all(path.stat().st_ino == inode for path, inode in kept.items())
+
+
+def test_it_never_mixes_its_maps_with_other_files(make_shapes, segmenter, tmp_path):
+    root, truth = write_folder(tmp_path)
+    make_shapes(root, tmp_path / "maps", *segmenter)
+    for flags in ([truth], [root], [tmp_path / "maps", "--classes", 0]):
+        with pytest.raises(SystemExit, match=r"name a new folder|no images"):
+            make_shapes(root, *flags, *segmenter)
+
+
+def test_pickled_models_are_not_loaded(make_shapes, segmenter, tmp_path):
+    root, _ = write_folder(tmp_path)
+    torch.save(torch.nn.Conv2d(3, 1, 1), tmp_path / "whole.pt")
+    with pytest.raises(pickle.UnpicklingError):
+        make_shapes(root, tmp_path / "maps", *segmenter, "--weights", tmp_path / "whole.pt")
+
+
+@pytest.mark.parametrize(("winner", "level"), [(15, 255), (12, 0)])
+def test_the_default_network_keeps_people_only(make_shapes, tmp_path, monkeypatch, winner, level):
+    build = torchvision.models.segmentation.deeplabv3_resnet50
+
+    def offline(weights, **options):
+        assert weights == "DEFAULT"
+        model = build(**options)
+        torch.nn.init.zeros_(model.classifier[-1].weight)
+        model.classifier[-1].bias.data[winner] = 50
+        return model
+
+    monkeypatch.setattr(torchvision.models.segmentation, "deeplabv3_resnet50", offline)
+    Image.new("RGB", (10, 24)).save(tmp_path / "a.jpg")
+    make_shapes(tmp_path, tmp_path / "maps", "--size", 32, 16)
+    assert np.array_equal(load_shape(tmp_path / "maps/a.png"), np.full((24, 10), level))
