@@ -33,6 +33,7 @@ def cases(size: int) -> Iterator[tuple[str, np.ndarray, tuple[np.ndarray, ...]]]
     yield "ties (steps of 0.01)", good.round(2).astype(np.float32), labels
     yield "ties in float64", good.round(2), labels
     yield "ties (steps of 0.1)", good.round(1).astype(np.float32), labels
+    yield "ties (two values)", (good > 1).astype(np.float32), labels
     for name, identities, separation in (("poor features", 96, 0), ("many positives", 3, 0.1)):
         distances, labels = draw(identities, separation)
         yield name, distances.astype(np.float32), labels

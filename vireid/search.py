@@ -48,12 +48,15 @@ class Gallery:
         >>> gallery = Gallery()
         >>> gallery.add(FeatureSet([[1.0, 0.0], [0.0, 1.0]], ["ann", "bob"]))
         >>> gallery.save("gallery.npz")
-        >>> known, stranger = Gallery.load("gallery.npz").search([[0.8, 0.6], [-1, 0]], threshold=0.7)
+        >>> gallery = Gallery.load("gallery.npz")
+        >>> known, stranger = gallery.search([[0.8, 0.6], [-1, 0]], threshold=0.7)
         >>> [(match.identity, round(match.similarity, 2)) for match in known], stranger
         ([('ann', 0.8)], [])
     """
 
-    def __init__(self, model: str | None = None, *, device: torch.device | str | None = None):
+    def __init__(
+        self, model: str | None = None, *, device: torch.device | str | None = None
+    ) -> None:
         if not isinstance(model, str | None):
             raise TypeError(f"model must be a fingerprint string, got {type(model).__name__}")
         self.model = model
@@ -88,7 +91,7 @@ class Gallery:
     ) -> list[list[Match]]:
         """Each query's best matches, best first. An empty list means "no match".
 
-        Queries do not affect one another, ties go to the earlier item, and no (Q, G) matrix is held.
+        Queries do not affect one another, ties go to the earlier item, and memory stays bounded.
 
         Args:
             query: Q features. A bare (Q, D) array names no model, so only a gallery without one

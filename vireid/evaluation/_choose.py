@@ -27,9 +27,9 @@ def choose_protocol(
     """The protocol of the dataset that the features name; by default its headline setting.
 
     A set with ``is_query`` keeps that split, as one trial under its dataset's rule. Otherwise
-    SYSU-MM01 and LLCM get their ten trials, and in any other dataset infrared searches visible.
-    A set that names no dataset but has SYSU-MM01's cameras is refused until ``dataset`` or
-    ``rule`` says what it is.
+    SYSU-MM01 and LLCM get their ten trials, and in any other dataset all of one modality
+    searches all of the other: visible in RegDB, infrared elsewhere. A set that names no dataset
+    but has SYSU-MM01's cameras is refused until ``dataset`` or ``rule`` says what it is.
 
     Args:
         feature_set: A whole test set.
@@ -60,13 +60,14 @@ def choose_protocol(
         modalities = needed(
             feature_set, "modalities", "a set without is_query or a benchmark's name"
         )
+        options = {"query": "visible" if dataset == "regdb" else "infrared", **options}
         protocol = cross_modal_protocol(modalities, dataset=dataset, **options)
     if dataset is None and rule is None and _has_sysu_cameras(feature_set.cameras, protocol):
         raise ValueError(
             "these features name no dataset, but their cameras are those of SYSU-MM01, which has "
             "a rule of its own; set dataset to 'sysu', or else rule to 'standard'"
         )
-    use_cameras = protocol.use_cameras and dataset != "regdb"
+    use_cameras = protocol.use_cameras and dataset not in ("regdb", "folder")
     return replace(protocol, rule=rule or protocol.rule, use_cameras=use_cameras)
 
 

@@ -70,8 +70,8 @@ class Summary:
 def summarize(reports: Iterable[Report], *, expected_runs: int | None = None) -> Summary:
     """Mean and spread over the reports of several models, such as RegDB's splits or seeds.
 
-    Reports of different protocols, flips or re-rankers are refused. RegDB is labelled partial
-    unless each of its ten splits occurs equally often.
+    Reports of different protocols, flips or re-rankers are refused, and so is one model scored on
+    several splits. RegDB is labelled partial unless each of its ten splits occurs equally often.
 
     Args:
         reports: One per trained model.
@@ -80,8 +80,8 @@ def summarize(reports: Iterable[Report], *, expected_runs: int | None = None) ->
     Example:
         >>> import numpy as np
         >>> reports = [
-        ...     Report(Scores(np.ones(20), ap, ap, 5, 0), None, {"dataset": "regdb", "split": split})
-        ...     for split, ap in ((1, 0.7), (2, 0.8))
+        ...     Report(Scores(np.ones(20), ap, ap, 5, 0), None, {"dataset": "regdb", "split": n})
+        ...     for n, ap in ((1, 0.7), (2, 0.8))
         ... ]
         >>> summary = summarize(reports)
         >>> print(summary.plain["mean_ap"], summary.partial, sep="; ")
@@ -100,6 +100,7 @@ def summarize(reports: Iterable[Report], *, expected_runs: int | None = None) ->
             shared[name] = first
         elif name in MUST_AGREE:
             raise ValueError(f"reports must agree on {name}, got {first!r} and {different[0]!r}")
+    _check_one_split_per_model(settings)
     reranked = [report.reranked for report in reports if report.reranked is not None]
     return Summary(
         _spreads([report.plain for report in reports]),
@@ -114,6 +115,15 @@ def _without_choices(settings: dict[str, Any]) -> dict[str, Any]:
     """What a re-ranker chose from the data may differ from run to run."""
     rerank = settings.get("rerank")
     return {**settings, "rerank": rerank and {**rerank, "chosen": None}}
+
+
+def _check_one_split_per_model(settings: list[dict[str, Any]]) -> None:
+    pairs = {(one["model"], one.get("split")) for one in settings if one.get("model")}
+    if len(pairs) > len(dict(pairs)):
+        raise ValueError(
+            "reports score one model on several splits, whose test sets hold people that it was "
+            "trained on; train one model per split"
+        )
 
 
 def _spreads(runs: list[Scores]) -> dict[str, Spread]:

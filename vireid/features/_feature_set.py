@@ -79,6 +79,8 @@ class FeatureSet:
 
     def save(self, path: StrPath) -> None:
         """Write a :doc:`feature file </feature_files>`. A failed save leaves the old file whole."""
+        if os.fspath(path).lower().endswith(".mat"):
+            raise ValueError(f"a feature file is a NumPy archive, not MATLAB's; name {path} .npz")
         with atomic_write(path) as file:
             np.savez(file, version=FORMAT_VERSION, **self._known())
 

@@ -3,7 +3,6 @@
 import os
 import re
 import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +55,9 @@ def _read_fields(path: StrPath) -> dict[str, Any]:
         try:
             with np.load(file, allow_pickle=False) as archive:
                 content = {name: np.asarray(archive[name]) for name in archive}
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # Damage surfaces as any of a dozen exception types.
             raise ValueError(f"{path} is damaged or holds pickled objects ({error})") from error
     if "version" in content:
         check_version(path, content["version"].tolist(), FORMAT_VERSION)

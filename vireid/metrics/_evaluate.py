@@ -16,7 +16,7 @@ from vireid.metrics._ranks import rank_with_numpy, rank_with_torch
 __all__ = ["Scores", "evaluate"]
 
 CPU_BLOCK = 2**17  # Its sort keys stay in the cache.
-GPU_BLOCK = 2**24
+GPU_BLOCK = 2**23
 
 
 @dataclass(frozen=True, eq=False)

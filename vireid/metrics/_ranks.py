@@ -12,18 +12,16 @@ import torch
 from torch import Tensor
 
 NAN_MESSAGE = "distances must not hold NaN"
+FEW_LEVELS = 16
 
 
 def rank_with_torch(
     distances: Tensor, correct: Tensor, excluded: Tensor | None, ids: Tensor | None, max_rank: int
 ) -> np.ndarray:
     """The definition as it stands, which suits a GPU."""
-    values = distances if distances.dtype == torch.float64 else distances.float()
-    if not distances.is_floating_point():
-        values = distances.double()
+    values = _widened(distances) + 0.0  # A radix sort may tell -0.0 from 0.0.
     if values.isnan().any():
         raise ValueError(NAN_MESSAGE)
-    values = values + 0.0  # A radix sort may tell -0.0 from 0.0.
     if excluded is not None:
         values.masked_fill_(excluded, torch.nan)  # NaN sorts last, even after infinity.
     order = values.argsort(dim=1, stable=True)
@@ -64,24 +62,27 @@ def rank_with_numpy(
 
 
 def _sorted_keys(distances: Tensor, correct: np.ndarray, excluded: np.ndarray | None) -> np.ndarray:
-    """Each row's items in rank order, as int64: the distance's high bits, column, correctness."""
+    """Each row's items in rank order, as integers.
+
+    From high bits to low, a key holds the distance, the column and whether the item is correct. So
+    ties stay in column order, and excluded items, given the highest distance of all, come last.
+    """
     size = distances.shape[1]
-    # Widening a float32 leaves 29 low bits empty, so its keys lose nothing.
-    exact = distances.is_floating_point() and distances.itemsize <= 4 and size < 2**28
-    source = (distances.float() if exact else distances.double()).numpy()
+    source = _widened(distances).numpy()
     lowest = source.min()
     if np.isnan(lowest):
         raise ValueError(NAN_MESSAGE)
+    if (keys := _level_keys(source, excluded)) is not None:
+        return _tag_and_sort(keys, correct)
     values = np.add(source, 0.0, dtype=np.float64, order="C")  # Also turns -0.0 into 0.0.
     if excluded is not None:
-        np.putmask(values, excluded, np.nan)  # NaN sorts last, even after infinity.
-    keys = values.view(np.int64) if exact else values.view(np.int64).copy()
-    if lowest < 0:
-        keys ^= (keys >> 63) & np.iinfo(np.int64).max  # Negative floats count backwards.
-    keys &= ~_low_bits(size)
-    keys |= np.arange(0, 2 * size, 2)
-    keys |= correct
-    keys.sort(axis=1)
+        np.putmask(values, excluded, np.nan)
+    # Widening a float32 leaves 29 low bits empty, so its keys lose nothing.
+    exact = source.dtype == np.float32 and size < 2**28
+    keys = values.view(np.int64) if exact else values.view(np.int64) & ~_low_bits(size)
+    if lowest < 0:  # Negative floats count backwards.
+        keys ^= (keys >> 63) & (np.iinfo(np.int64).max - _low_bits(size))
+    _tag_and_sort(keys, correct)
     if not exact:
         # Distances that differ only in the bits that were dropped may be out of order.
         ranked = values.take(_columns(keys, size) + np.arange(0, keys.size, size)[:, None])
@@ -89,6 +90,34 @@ def _sorted_keys(distances: Tensor, correct: np.ndarray, excluded: np.ndarray | 
         mended = ranked[rows].argsort(axis=1, kind="stable")
         keys[rows] = np.take_along_axis(keys[rows], mended, axis=1)
     return keys
+
+
+def _level_keys(values: np.ndarray, excluded: np.ndarray | None) -> np.ndarray | None:
+    """Keys of 32 bits, which sort twice as fast, if there are only a few distinct distances."""
+    size = values.shape[1]
+    if size >= 2**24 or len(np.unique(values[0])) > FEW_LEVELS:
+        return None
+    if len(levels := np.unique(values)) > 2 * FEW_LEVELS:
+        return None
+    codes = np.zeros(values.shape, np.uint8)
+    for level in levels[:-1]:
+        codes += (values > level).view(np.uint8)
+    if excluded is not None:
+        codes |= excluded.view(np.uint8) * np.uint8(63)
+    return np.multiply(codes, _low_bits(size) + 1, dtype=np.int32)
+
+
+def _tag_and_sort(keys: np.ndarray, correct: np.ndarray) -> np.ndarray:
+    keys |= np.arange(0, 2 * keys.shape[1], 2, dtype=keys.dtype)
+    keys |= correct
+    keys.sort(axis=1)
+    return keys
+
+
+def _widened(distances: Tensor) -> Tensor:
+    """As float32 where that loses nothing, and as float64 otherwise."""
+    fits = distances.itemsize <= (4 if distances.is_floating_point() else 2)
+    return distances.float() if fits else distances.double()
 
 
 def _identity_ranks(

@@ -45,7 +45,7 @@ def plot_cmc(scores: Scores | Mapping[str, Scores]) -> "Figure":
         axes.plot(np.arange(len(cmc)) + 1, cmc, marker=marker, ls=line, ms=4, markevery=every)
         figures = f"Rank-1 {cmc[0]:.1f}, mAP {100 * result.mean_ap:.1f}"
         names.append(f"{name}: {figures}" if name else figures)
-    axes.set(xlabel="Rank", ylabel="Queries matched (%)", ylim=(0, 102))
+    axes.set(xlabel="Rank", ylabel="Queries matched (%)")
     axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
     axes.grid(alpha=0.3)
     # Named afterwards, since a legend drops labels that begin with an underscore.
@@ -95,10 +95,13 @@ def _histograms(matrix: torch.Tensor, query_ids: Any, gallery_ids: Any) -> list[
             raise ValueError("distances must not hold NaN")
         finite = block[np.isfinite(block)]
         ends += [finite.min(), finite.max()] if finite.size else []
-    edges = np.histogram_bin_edges(ends, BINS)
+    low, high = min(ends, default=0.0), max(ends, default=0.0)
+    margin = max(0.5, abs(high) / 2) if high - low <= 1e-12 * abs(high) else 0
+    span = low - margin, high + margin
     same, total = np.zeros((2, BINS))
     for rows in blocks:
-        block, span = matrix[rows].cpu().double().numpy(), (edges[0], edges[-1])
+        block = matrix[rows].cpu().double().numpy()
         same += np.histogram(block[query_ids[rows, None] == gallery_ids], BINS, span)[0]
         total += np.histogram(block, BINS, span)[0]
+    edges = np.linspace(*span, BINS + 1)
     return [edges, *(100 * counts / max(counts.sum(), 1) for counts in (same, total - same))]

@@ -106,7 +106,7 @@ def plot_activations(images: Sequence[Any], maps: Array | Mapping[str, Array]) -
         _draw(axes, pixels, column * ACROSS, 0)
         grey = pixels.mean(axis=2, keepdims=True) / 255
         for line, heat in enumerate(heats.values(), start=1):
-            _draw(axes, 0.35 * grey + 0.65 * colours(heat[column])[..., :3], column * ACROSS, line)
+            _draw(axes, 0.5 * grey + 0.5 * colours(heat[column])[..., :3], column * ACROSS, line)
     return figure
 
 

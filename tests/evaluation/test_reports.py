@@ -1,0 +1,89 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.evaluation.sets import people
+from vireid.evaluation import Report, load_report, score, summarize
+from vireid.metrics import Scores
+
+STORED = Path(__file__).parents[1] / "fixtures/report-v1.json"
+
+
+def run(mean_ap=0.5, **settings):
+    return Report(Scores(np.linspace(0.05, 1, 20), mean_ap, 0.25, 9, 0), None, settings)
+
+
+def test_the_table_is_in_per_cent():
+    assert str(run()).split()[-7:] == ["cosine", "5.0", "25.0", "50.0", "100.0", "50.0", "25.0"]
+
+
+def test_a_saved_report_reopens_unchanged(tmp_path):
+    report = score(people("vcm"), rerank="hhcr")
+    report.save(tmp_path / "report.json")
+    again = load_report(tmp_path / "report.json")
+    assert (again.to_dict(), str(again)) == (report.to_dict(), str(report))
+
+
+def test_the_stored_report_opens():
+    report = load_report(STORED)
+    assert (report.plain.mean_ap, report.reranked.mean_ap) == (0.75, 1.0)
+    assert report.to_dict() == json.loads(STORED.read_text())
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"version": 1, "pla', "not a whole"), ("[]", "not a whole"), ('{"version": 2}', "version")],
+)
+def test_a_bad_report_is_named(text, message, tmp_path):
+    (tmp_path / "report.json").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        load_report(tmp_path / "report.json")
+
+
+def test_mean_and_sample_deviation():
+    summary = summarize(run(value, dataset="sysu", seed=value) for value in (0.1, 0.2, 0.6))
+    assert summary.plain["mean_ap"] == pytest.approx((0.3, 0.07**0.5))
+    assert (summary.runs, summary.partial, summary.reranked) == (3, None, None)
+    assert "seed" not in summary.settings
+    assert "30.0 ± 26.5" in str(summary)
+    assert json.loads(json.dumps(summary.to_dict()))["plain"]["rank5"]["mean"] == pytest.approx(
+        0.25
+    )
+
+
+def test_one_run_has_no_spread_and_is_called_one_run():
+    summary = summarize([run()], expected_runs=3)
+    assert summary.plain["mean_ap"] == (0.5, None)
+    assert str(summary).startswith("One run (PARTIAL: 1 of 3 runs)")
+
+
+@pytest.mark.parametrize(
+    ("splits", "partial"),
+    [
+        (range(1, 11), None),
+        ([*range(1, 11)] * 2, None),
+        ([1] * 10, "1 of RegDB's 10 splits"),
+        ([*range(1, 11), 1], "some of RegDB's splits have fewer runs than others"),
+    ],
+)
+def test_regdb_needs_all_ten_splits(splits, partial):
+    assert summarize(run(dataset="regdb", split=split) for split in splits).partial == partial
+
+
+def test_one_model_on_several_regdb_splits_is_refused():
+    with pytest.raises(ValueError, match="trained on"):
+        summarize(run(dataset="regdb", split=split, model="same") for split in (1, 2))
+
+
+def test_what_hhcr_chose_may_differ_but_the_protocol_may_not():
+    reports = [score(people("vcm", seed), rerank="hhcr") for seed in range(2)]
+    mean = np.mean([report.reranked.mean_ap for report in reports])
+    assert summarize(reports).reranked["mean_ap"].mean == pytest.approx(mean)
+    with pytest.raises(ValueError, match="agree on rerank"):
+        summarize([reports[0], score(people("vcm"))])
+    with pytest.raises(ValueError, match="agree on query"):
+        summarize([run(query="visible"), run(query="infrared")])
+    with pytest.raises(ValueError, match="at least one"):
+        summarize([])

@@ -1,0 +1,128 @@
+import io
+import sys
+from dataclasses import replace
+
+import matplotlib
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from tests.metrics.oracle import CONTAINERS
+from vireid.features import FeatureSet, load_features
+from vireid.metrics import evaluate
+from vireid.plots import plot_activations, plot_cmc, plot_distances, plot_ranking
+
+AWKWARD = r"_$\notmaths$"
+
+
+@pytest.fixture
+def items(tmp_path):
+    """One query and three gallery items, from a feature file; image n has the grey level 50 n."""
+    paths = [tmp_path / f"{number}.png" for number in range(4)]
+    for number, path in enumerate(paths):
+        Image.new("L", (8, 16), 50 * number).save(path)
+    people = FeatureSet(np.eye(4), [AWKWARD, "007", AWKWARD, "7"], [3, 2, 1, 1], paths=paths)
+    people.save(tmp_path / "people.npz")
+    return load_features(tmp_path / "people.npz")
+
+
+def shown(figure):
+    return [int(image.get_array()[0, 0, 0]) // 50 for image in figure.axes[0].images]
+
+
+def test_ranking_shows_each_order_with_marks_that_need_no_colour(items, device):
+    distances = {"before": [[1, 2, 3]], "after": torch.tensor([[2, 1, 2]], device=device)}
+    figure = plot_ranking(items[:1], items[1:], distances)
+    axes = figure.axes[0]
+    assert shown(figure) == [0, 1, 2, 3, 2, 1, 3]
+    assert "".join(text.get_text() for text in axes.texts if text.get_text() in "✓✗") == "✗✓✗✓✗✗"
+    right = [False, True, False, True, False, False]
+    assert [patch.get_linestyle() == "-" for patch in axes.patches] == right
+    assert [patch.get_edgecolor()[1] > patch.get_edgecolor()[0] for patch in axes.patches] == right
+
+
+def test_ranking_can_hide_what_a_rule_excludes_and_pick_rows(items):
+    assert shown(plot_ranking(items[:1], items[1:], [[1, 2, 3]], rule="sysu")) == [0, 2, 3]
+    assert shown(plot_ranking(items, items, np.eye(4)[::-1] * -1, rows=[2], k=1)) == [2, 1]
+
+
+def test_users_text_stays_text_and_no_state_changes(items):
+    before = repr(matplotlib.rcParams)
+    scores = evaluate(torch.tensor([[2.0, 1.0]]), [1], [1, 2])
+    for figure in (
+        plot_ranking(items[:1], items[1:], {AWKWARD: [[1, 2, 3]]}),
+        plot_cmc({AWKWARD: scores}),
+        plot_distances({AWKWARD: [[2.0, 1.0]]}, [1], [1, 2]),
+        plot_activations(items.paths, {AWKWARD: torch.rand(4, 2, 3, 3)}),
+    ):
+        figure.savefig(io.BytesIO(), dpi=30)
+        assert any(AWKWARD in text.get_text() for text in figure.findobj(matplotlib.text.Text))
+        assert figure.canvas.manager is None
+    assert repr(matplotlib.rcParams) == before
+
+
+def test_cmc_curves_are_per_cent_and_differ_in_marker():
+    first, second = evaluate([[2, 1]], [1], [1, 2], max_rank=2), evaluate([[1, 2]], [1], [1, 2])
+    lines = plot_cmc({"a": first, "b": second}).axes[0].lines
+    assert lines[0].get_xydata().tolist() == [[1, 0], [2, 100]]
+    assert lines[0].get_marker() != lines[1].get_marker()
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+def test_histograms_split_the_pairs(container, tmp_path):
+    distances = CONTAINERS[container](np.array([[0.0, 60, 60], [30, 0, 60]]), tmp_path)
+    same, different = plot_distances(distances, [1, 2], [1, 2, 3]).axes[0].patches
+    assert same.get_data().values[0] == 100
+    assert different.get_data().values[[30, 59]].tolist() == [25, 75]
+    assert different.get_hatch() and not same.get_hatch()
+
+
+@pytest.mark.parametrize("distances", [[[1.0, 1.0]], [[1.0, np.inf]], [[1.0, 1 + 2e-16]]])
+def test_histograms_of_degenerate_distances(distances):
+    assert plot_distances(distances, [1], [1, 2]).axes[0].patches[0].get_data().values.sum() == 100
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        Image.new("RGB", (8, 16), (100, 100, 100)),
+        np.full((16, 8, 3), 100, np.uint8),
+        torch.full((3, 16, 8), 100, dtype=torch.uint8),
+        torch.full((3, 16, 8), 100 / 255, dtype=torch.bfloat16, requires_grad=True),
+    ],
+)
+def test_heat_is_brightest_where_the_map_is_strongest(image, device):
+    maps = torch.zeros(2, 3, 4, 2, dtype=torch.float16, device=device)
+    maps[0, 1, 0, 1] = -300  # Its square is beyond float16.
+    figure = plot_activations([image, image], maps.requires_grad_())
+    plain, hot, _, level = (drawn.get_array().mean(2) for drawn in figure.axes[0].images)
+    assert (plain == 100).all()
+    assert hot[0, -1] == hot.max() > hot[-1, 0] == level.min() == level.max()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda i: plot_ranking(i[:1], i[1:], np.ones((3, 1))), r"shape \(1, 3\)"),
+        (lambda i: plot_ranking(i[:1], i[1:], [[1, np.nan, 2]]), "NaN"),
+        (lambda i: plot_ranking(i, replace(i, paths=None), np.eye(4)), "needs paths"),
+        (lambda i: plot_ranking(i, i, np.eye(4), rows=[4]), "rows must be"),
+        (lambda i: plot_ranking(i, i, np.eye(4), rows=[0] * 999), "at most 2000"),
+        (lambda i: plot_ranking(i, i, {}), "at least one"),
+        (lambda i: plot_cmc([0.5, 1]), "Scores"),
+        (lambda i: plot_distances([[np.nan]], [1], [1]), "NaN"),
+        (lambda i: plot_activations(i.paths, torch.ones(3, 1, 2, 2)), "one per image"),
+        (lambda i: plot_activations(i.paths, torch.ones(4, 1, 2, 2) / 0), "finite"),
+        (lambda i: plot_activations(-torch.ones(1, 3, 8, 4), np.ones((1, 1, 2, 2))), "normalis"),
+    ],
+)
+def test_bad_input_is_named(call, message, items):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(items)
+
+
+def test_a_missing_matplotlib_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    with pytest.raises(ImportError, match=r"pip install .*plot"):
+        plot_distances([[1.0]], [1], [1])
