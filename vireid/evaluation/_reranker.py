@@ -45,7 +45,9 @@ class Reranker:
         }
         options = {k: v for k, v in {**defaults, **bound}.items() if k not in CAMERA_ARGUMENTS}
         self._rerank = rerank
-        self._trials = partial(hhcr_trials, **bound) if function is hhcr else None
+        self._trials: Callable[..., Any] | None = (
+            partial(hhcr_trials, **bound) if function is hhcr else None
+        )
         self.settings: dict[str, Any] = {
             "name": name,
             "cameras": self.uses_cameras,
@@ -62,9 +64,8 @@ class Reranker:
                 # A callable that works in place must not spoil the next trial's queries.
                 yield self._rerank(query.clone(), gallery, **self._given(cameras[0], seen_by))
             return
-        for distances, chosen in self._trials(
-            query, galleries, **self._given(cameras[0], cameras[1:])
-        ):
+        given = self._given(cameras[0], cameras[1:])
+        for distances, chosen in self._trials(query, galleries, **given):
             self.settings["chosen"].append(asdict(chosen))
             yield distances
 

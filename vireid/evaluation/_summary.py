@@ -54,8 +54,8 @@ class Summary:
 
     def to_dict(self) -> dict[str, Any]:
         """The summary in JSON types, with scores as fractions."""
-        scores = {
-            name: part and {figure: spread._asdict() for figure, spread in part.items()}
+        scores: dict[str, Any] = {
+            name: {key: spread._asdict() for key, spread in part.items()} if part else None
             for name, part in (("plain", self.plain), ("reranked", self.reranked))
         }
         return as_json({"version": FORMAT_VERSION, **asdict(self), **scores})

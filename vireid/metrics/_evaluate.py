@@ -127,7 +127,7 @@ def _per_query(
         )
     rank = rank_with_torch if on_gpu else rank_with_numpy
     parts = []
-    for rows in row_blocks(*matrix.shape, GPU_BLOCK if on_gpu else CPU_BLOCK):
+    for rows in row_blocks(len(matrix), matrix.shape[1], GPU_BLOCK if on_gpu else CPU_BLOCK):
         correct, excluded = judge(rows, ids, cameras, rule)
         block = as_matrix("distances", matrix[rows])
         parts.append(
