@@ -144,6 +144,14 @@ def test_llcm_variants(stock, source, target):
     assert dataset.protocol().settings["query"] == "infrared"
 
 
+def test_llcm_test_lists_are_optional_and_may_point_elsewhere(copy):
+    root, _ = copy("llcm")
+    expected = READERS["llcm"](root).test
+    (root / "idx/test_nir.txt").unlink()
+    (root / "idx/test_vis.txt").write_text("vis/0004/0004_c01_s1_f0000_vis.jpg 0")
+    assert READERS["llcm"](root).test == expected
+
+
 def test_vcm_tracklets_and_directions(stock):
     root = stock["vcm"][0]
     dataset = read_vcm(root)
@@ -210,6 +218,8 @@ def test_resaved_lists_and_stray_files_change_nothing(copy, name):
         ("regdb", "images/idx/test_thermal_1.txt"),
         ("regdb", "images/Thermal/4/male_t_00001_4.bmp"),
         ("llcm", "images/test_nir"),
+        ("llcm", "images/test_vis/cam9"),
+        ("llcm", "images/test_nir/cam4/0006/0006_c04_s1_f0001_nir.jpg"),
         ("llcm", "images/nir/0002"),
         ("llcm", "shapes/vis/0012"),
         ("vcm", "images/info/query_IDX.txt"),

@@ -30,6 +30,7 @@ def test_one_report_holds_every_fault(damaged):
         read_regdb(images, shapes)
     report = check_dataset(caught.value.dataset)
     assert not report.ok
+    assert (report.counts["shape maps"], report.counts["test images without a map"]) == (41, 0)
     assert {fault: paths for fault, paths in report.faults.items() if paths} == faults
 
 
@@ -55,4 +56,4 @@ def test_counts_stand_beside_the_published_ones(tmp_path, name, row):
     report = check_dataset(READERS[name](*getattr(trees, f"write_{name}")(tmp_path)), progress=True)
     assert report.ok
     assert row.split() in [line.split() for line in str(report).splitlines()]
-    assert "Different from the published counts" in str(report)
+    assert "counts differ from the published" in str(report)

@@ -68,6 +68,15 @@ def test_sixteen_bit_thermal_saved_in_three_channels(tmp_path):
     assert np.array_equal(load_image(path), grey(RAMP))
 
 
+def test_compressed_big_endian_floats(tmp_path):
+    strip = zlib.compress((RAMP / 8 + 20).astype(">f4").tobytes())
+    tags = {256: 8, 257: 32, 258: 32, 259: 8, 262: 1, 273: 110, 279: len(strip), 339: 3}
+    entries = b"".join(struct.pack(">HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
+    path = tmp_path / "a.tif"
+    path.write_bytes(b"MM\0*" + struct.pack(">IH", 8, len(tags)) + entries + bytes(4) + strip)
+    assert np.array_equal(load_image(path), grey(RAMP))
+
+
 def test_stuck_pixels_do_not_flatten_thermal_data():
     values = np.tile(29_000 + RAMP, (1, 4)).astype(np.uint16)
     values[0, :2] = 0, 65_535

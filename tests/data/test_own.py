@@ -146,6 +146,8 @@ SAVED_AS = {
     "blank rows": lambda root: table_text(root).replace("\n", "\n,,\n\n"),
     "empty columns": lambda root: "," + table_text(root).replace("\n", ",,\n,"),
     "padded": lambda root: table_text(root, ";").replace(";", " ; "),
+    "decomposed accents": lambda root: unicodedata.normalize("NFD", table_text(root)),
+    "pasted names": lambda root: table_text(root).replace(",Ana María,v", ",Ana\xa0María\u200b,v"),
     "backslashes": lambda root: table_text(root).replace("/", "\\"),
     "other words": lambda root: (
         table_text(root)

@@ -99,17 +99,17 @@ def write_regdb(folder):
 
 def write_llcm(folder):
     for kind, cameras, count in (("vis", (1, 3, 9), 3), ("nir", (1, 4), 2)):
-        lines = []
+        lines = {"train": [], "test": []}
         for label, identity in enumerate(TRAIN_IDS + TEST_IDS):
+            part = "train" if identity in TRAIN_IDS else "test"
             for camera in cameras[identity == 6 :]:
                 for frame in range(count):
                     name = f"{identity:04d}/{identity:04d}_c{camera:02d}_s1_f{frame:04d}_{kind}.jpg"
-                    if identity in TRAIN_IDS:
-                        add(folder, f"{kind}/{name}", identity, kind == "nir")
-                        lines.append(f"{kind}/{name} {label}")
-                    else:
-                        add(folder, f"test_{kind}/cam{camera}/{name}", identity, kind == "nir")
-        write_lines(folder, f"idx/train_{kind}.txt", lines)
+                    home = kind if part == "train" else f"test_{kind}/cam{camera}"
+                    add(folder, f"{home}/{name}", identity, kind == "nir")
+                    lines[part].append(f"{home}/{name} {label}")
+        for part, listed in lines.items():
+            write_lines(folder, f"idx/{part}_{kind}.txt", listed)
     write_lines(folder, "idx/test_id.txt", [",".join(f"{i:04d}" for i in reversed(TEST_IDS))])
     return both(folder)
 

@@ -18,6 +18,7 @@ HEADINGS = {
 }
 REQUIRED = ("path", "identity", "modality")
 HEADER_SEARCH_ROWS = 50
+INVISIBLE = " \0\u200b\ufeff"  # pasted in with a name, these would make a second person of it
 
 
 def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -52,7 +53,7 @@ def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
 
 def _rows(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
     rows = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    return ((rows.line_num, [cell.strip() for cell in cells]) for cells in rows)
+    return ((rows.line_num, [cell.strip().strip(INVISIBLE) for cell in cells]) for cells in rows)
 
 
 def _columns(header: list[str]) -> dict[str, list[int]]:

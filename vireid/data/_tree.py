@@ -78,7 +78,7 @@ class Tree:
             raise ValueError(f"shapes must be a folder other than the images' own, got {shapes}")
         self._listings: dict[Path, dict[str, Path]] = {}
         self._shape_folders: dict[Path, Path] = {}
-        self._absent: set[Path] = set()
+        self.absent: set[Path] = set()
 
     def find(self, folder: Path, name: str) -> Path:
         """The file ``name`` in ``folder``, noted if it is absent."""
@@ -86,7 +86,7 @@ class Tree:
         if path is None:
             path = folder / name
             if not path.is_file():  # some file systems ignore case and accent encoding
-                self._absent.add(path)
+                self.absent.add(path)
         return path
 
     def record(
@@ -116,18 +116,18 @@ class Tree:
                 f"{self.root}: training and test identities must differ, "
                 f"but both sets hold {some(shared)}"
             )
-        if not self._absent:
+        if not self.absent:
             return Dataset(name, train, test, protocol)
         test = [
             r
-            if self._absent.isdisjoint(r.shape_paths)
+            if self.absent.isdisjoint(r.shape_paths)
             else Record(r.paths, r.identity, r.modality, r.camera)
             for r in test
         ]
         dataset = Dataset(name, train, test, protocol)
         missing = {
-            "images": [p for r in train + test for p in r.paths if p in self._absent],
-            "training shape maps": [p for r in train for p in r.shape_paths if p in self._absent],
+            "images": [p for r in train + test for p in r.paths if p in self.absent],
+            "training shape maps": [p for r in train for p in r.shape_paths if p in self.absent],
         }
         faults = [f"Missing {kind}: {some(paths)}." for kind, paths in missing.items() if paths]
         if faults:

@@ -113,13 +113,15 @@ def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
     tree = Tree(root, shapes)
     kinds: dict[str, Modality] = {"vis": "visible", "nir": "infrared"}
     train: list[Record] = []
+    lost: list[Record] = []
     cameras: list[Camera] = []
     for kind, modality in kinds.items():
         train += _from_list(tree, f"train_{kind}.txt", modality)
         parent = existing_folder(f"test_{kind}", tree.root / f"test_{kind}")
         folders = ((parent / f"cam{number}", modality, number) for number in range(1, 10))
         cameras += [camera for camera in folders if camera[0].is_dir()]
-    test = _from_folders(tree, cameras, tree.root / "idx" / "test_id.txt")
+        lost += _lost_test_images(tree, kind, modality)
+    test = _from_folders(tree, cameras, tree.root / "idx" / "test_id.txt") + lost
     protocol = partial(
         llcm_protocol,
         [record.identity for record in test],
@@ -194,6 +196,19 @@ def _from_list(
         number = int(named[1]) if named else camera
         records.append(tree.record(locate(folder), [name], identity, modality, number))
     return records
+
+
+def _lost_test_images(tree: Tree, kind: str, modality: Modality) -> list[Record]:
+    """LLCM's folders define its test set, but the optional lists show what they should hold."""
+    file = f"test_{kind}.txt"
+    if not (tree.root / "idx" / file).exists():
+        return []
+    listed = _from_list(tree, file, modality)
+    parent = tree.root / f"test_{kind}"
+    unused = {None, 3} if kind == "nir" else {None}
+    for camera in sorted(f"cam{number}" for number in {r.camera for r in listed} - unused):
+        existing_folder(camera, parent / camera)
+    return [r for r in listed if r.paths[0] in tree.absent and r.paths[0].is_relative_to(parent)]
 
 
 def _tracklets(tree: Tree, lists: Path, part: str) -> list[Record]:

@@ -71,9 +71,8 @@ class DatasetReport:
             expected = self.published.get(what)
             beside = "" if expected is None else f"{expected:>11,}"
             lines.append(f"{what:<26}{count:>9,}{beside}")
-        differing = [what for what, count in self.published.items() if self.counts[what] != count]
-        if differing:
-            lines.append(f"Different from the published counts: {', '.join(differing)}.")
+        if any(self.counts[what] != count for what, count in self.published.items()):
+            lines.append("The counts differ from the published ones.")
             if self.name == "vcm":
                 lines.append("Published counts include tracklets under 12 frames; these do not.")
         if self.one_modality:
@@ -124,6 +123,10 @@ def check_dataset(dataset: Dataset, *, progress: bool = False) -> DatasetReport:
             counts[f"{part} {modality} images"] = images
     maps = sum(len(record.shape_paths) for record in records)
     counts["shape maps"] = maps - len(faults["missing shape maps"])
+    if maps:
+        counts["test images without a map"] = sum(
+            len(record.paths) for record in dataset.test if not record.shape_paths
+        )
     visible = {record.identity for record in records if record.modality == "visible"}
     infrared = {record.identity for record in records if record.modality == "infrared"}
     published = dict(PUBLISHED.get(dataset.name, {}))

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from vireid._checks import check_choice, check_count
 from vireid._files import StrPath
@@ -101,25 +101,32 @@ def resize(image: Image.Image, size: tuple[int, int] | None, resample: str) -> I
 
 def _open(content: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(content))
-    if image.mode not in ("RGB", "RGBA") or image.format not in ("PNG", "TIFF"):
+    if image.mode in ("L", "P") or image.format not in ("PNG", "TIFF") or not image.tile:
         return image
-    arguments = image.tile[0][3]
+    decoder, _, _, arguments = image.tile[0]
     layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)
+    if decoder == "libtiff" and layout in ("I;16BS", "I;32BS", "F;32BF"):
+        # libtiff has put these in native byte order already, and Pillow would swap them again.
+        return _with_layout(image, layout.replace("B", "N"))
     if not layout.startswith(("RGB;16", "RGBA;16")):
         return image
     # Pillow keeps only the high bytes of 16-bit colour, which flattens a narrow thermal range.
     # Decoding again in the opposite byte order yields the low bytes.
     little = layout[-1] == "L" or (layout[-1] == "N" and sys.byteorder == "little")
-    swapped = layout[:-1] + ("B" if little else "L")
-    low = Image.open(io.BytesIO(content))
-    low.tile = [
-        tile._replace(args=(swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped)
-        for tile in low.tile
-    ]
+    low = _with_layout(Image.open(io.BytesIO(content)), layout[:-1] + ("B" if little else "L"))
     values = np.asarray(image).astype(np.uint16) << 8 | np.asarray(low)
     stretched = Image.fromarray(_stretch(values[..., :3]))
     stretched.info = image.info
     return stretched
+
+
+def _with_layout(image: ImageFile.ImageFile, layout: str) -> Image.Image:
+    """Have an unloaded ``image`` read its bytes as another of Pillow's raw modes."""
+    image.tile = [
+        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+        for tile in image.tile
+    ]
+    return image
 
 
 def _is_grey(image: Image.Image) -> bool:

@@ -155,12 +155,18 @@ def _modality_at(parts: tuple[str, ...], level: int) -> Modality | None:
 
 
 def _label(text: str) -> str:
-    """One spelling for each accented name: macOS and Windows encode accents differently."""
-    return unicodedata.normalize("NFC", text)
+    """One spelling for names that look alike but differ in spacing or in accent encoding."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def _locate(folder: Path, cell: str) -> Path:
-    return Path(os.path.normpath(folder / cell.replace("\\", "/")))
+    """The file that a cell names, even if macOS has encoded its accents the other way."""
+    spellings = [cell, unicodedata.normalize("NFC", cell), unicodedata.normalize("NFD", cell)]
+    paths = [
+        Path(os.path.normpath(folder / spelling.replace("\\", "/")))
+        for spelling in dict.fromkeys(spellings)
+    ]
+    return paths[0] if len(paths) == 1 else next(filter(Path.exists, paths), paths[0])
 
 
 def _mirrored_folder(home: Path, images: list[Path], shapes: Path) -> Path:
