@@ -1,0 +1,40 @@
+"""Generalised-mean pooling."""
+
+import torch
+from torch import Tensor, nn
+
+from vireid.modules._layout import as_map
+
+
+class GeM(nn.Module):
+    r"""Generalised-mean pooling (ScRL, Eq. 1): ``(B, C, H, W)`` or ``(B, N, C)`` to ``(B, C)``.
+
+    .. math:: f_c = \Big(\frac1N \sum_n \max(x_{cn}, 0)^p + 10^{-12}\Big)^{1/p}
+
+    This equals AGW's pooling after a ReLU. The clamp is ours: AFE's output can be negative, and the
+    root would then be NaN. The powers are taken in at least float32.
+
+    Args:
+        p: The fixed exponent. 1 is the mean; larger values approach the maximum.
+
+    Example:
+        >>> import torch
+        >>> GeM()(torch.tensor([[[[1.0, 2.0]]]]))
+        tensor([[1.6510]])
+    """
+
+    def __init__(self, p: float = 3.0) -> None:
+        super().__init__()
+        if not 1 <= p < float("inf"):
+            raise ValueError(f"p must be a finite number of at least 1, got {p}")
+        self.p = p
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Pool over positions."""
+        maps = as_map("features", features).relu()
+        powers = maps.to(torch.promote_types(maps.dtype, torch.float32)).pow(self.p)
+        pooled = (powers.mean((2, 3)) + 1e-12).pow(1 / self.p)
+        return pooled.to(maps.dtype) if maps.is_floating_point() else pooled
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"

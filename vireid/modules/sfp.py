@@ -1,0 +1,36 @@
+"""Shape feature propagation."""
+
+import copy
+
+from torch import Tensor, nn
+
+
+class SFP(nn.Module):
+    r"""The student of shape feature propagation (ScRL, Section 3.3).
+
+    .. math:: \bar F_s = E_{\tilde s}(F^{3})
+
+    :math:`E_{\tilde s}` is an independent copy of the backbone's last stage, applied to that
+    stage's input :math:`F^3`. Trained with :func:`~vireid.losses.sfp_feature_loss` and
+    :func:`~vireid.losses.sfp_prototype_loss`, it gives shape features without a shape image.
+
+    Args:
+        stage: The module to copy, with its present weights. The copy is trainable even if the
+            original is frozen.
+
+    Example:
+        >>> import torch
+        >>> stage, features = torch.nn.Conv2d(8, 16, 1), torch.randn(2, 8, 6, 3)
+        >>> SFP(stage)(features).shape
+        torch.Size([2, 16, 6, 3])
+    """
+
+    def __init__(self, stage: nn.Module) -> None:
+        super().__init__()
+        if not isinstance(stage, nn.Module):
+            raise TypeError(f"stage must be a torch.nn.Module, got {type(stage).__name__}")
+        self.stage = copy.deepcopy(stage).requires_grad_()
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Map the stage's input to the student's shape map, shaped like the stage's output."""
+        return self.stage(features)
