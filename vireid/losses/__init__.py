@@ -1,0 +1,18 @@
+"""Losses on pooled features.
+
+Each works in at least float32 whatever the autocast, checks shapes and never values, and returns a
+scalar with finite gradients for any batch layout.
+"""
+
+from vireid.losses.sfp import sfp_feature_loss, sfp_prototype_loss
+from vireid.losses.triplet import TripletLoss, triplet_loss
+from vireid.losses.wrt import WRTLoss, wrt_loss
+
+__all__ = [
+    "TripletLoss",
+    "WRTLoss",
+    "sfp_feature_loss",
+    "sfp_prototype_loss",
+    "triplet_loss",
+    "wrt_loss",
+]

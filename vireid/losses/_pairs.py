@@ -1,0 +1,50 @@
+"""Distances and pair masks within a batch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vireid._autocast import autocast_off
+
+
+class Pairs(NamedTuple):
+    distances: Tensor
+    positive: Tensor
+    negative: Tensor
+
+    def mean_over_anchors(self, losses: Tensor) -> Tensor:
+        """The mean over anchors with both a positive and a negative; zero if there is none."""
+        usable = self.positive.any(1) & self.negative.any(1)
+        # A product, not a selection, so that NaN features still show in the loss.
+        return (losses * usable).sum() / usable.sum().clamp(min=1)
+
+
+def full_precision(name: str, features: Tensor) -> Tensor:
+    """A (B, D) matrix in at least float32."""
+    if not isinstance(features, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(features).__name__}")
+    if features.ndim != 2 or features.numel() == 0:
+        raise ValueError(f"{name} must have a non-empty shape (B, D), got {tuple(features.shape)}")
+    return features.to(torch.promote_types(features.dtype, torch.float32))
+
+
+def check_labels(labels: Tensor, batch_size: int) -> None:
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"labels must be a tensor, got {type(labels).__name__}")
+    if labels.shape != (batch_size,):
+        raise ValueError(f"labels must have shape ({batch_size},), got {tuple(labels.shape)}")
+
+
+def batch_pairs(features: Tensor, labels: Tensor) -> Pairs:
+    """Euclidean distances, and who is whose positive (never itself) and negative."""
+    features = full_precision("features", features)
+    check_labels(labels, features.shape[0])
+    centred = features - features.mean(0).detach()  # A common offset would cost digits below.
+    with autocast_off(features):
+        products = centred @ centred.T
+    lengths = products.diagonal()
+    distances = (lengths[:, None] + lengths - 2 * products).clamp(min=1e-12).sqrt()
+    same = labels[:, None] == labels
+    itself = torch.eye(labels.shape[0], dtype=torch.bool, device=labels.device)
+    return Pairs(distances, same & ~itself, ~same)

@@ -1,0 +1,63 @@
+"""The two terms that distil the shape stream into the SFP student."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vireid._autocast import autocast_off
+from vireid.losses._pairs import check_labels, full_precision
+
+
+def sfp_feature_loss(student: Tensor, teacher: Tensor) -> Tensor:
+    r"""Pull each student feature towards the shape stream's (ScRL, Eq. 9).
+
+    .. math:: L = \operatorname{mean}_i\, \lVert \tilde f_{s,i} - \hat f_{s,i} \rVert_2
+
+    The norm is not squared, and no gradient reaches the teacher.
+
+    Args:
+        student: ``(B, D)`` pooled features, before the BNNeck.
+        teacher: ``(B, D)`` pooled features of the shape stream, likewise.
+
+    Example:
+        >>> import torch
+        >>> sfp_feature_loss(torch.tensor([[3.0, 4.0]]), torch.zeros(1, 2))
+        tensor(5.)
+    """
+    student, teacher = full_precision("student", student), full_precision("teacher", teacher)
+    if student.shape != teacher.shape:
+        raise ValueError(
+            f"teacher must have the student's shape {tuple(student.shape)}, "
+            f"got {tuple(teacher.shape)}"
+        )
+    return torch.linalg.vector_norm(student - teacher.detach(), dim=1).mean()
+
+
+def sfp_prototype_loss(student: Tensor, prototypes: Tensor, labels: Tensor) -> Tensor:
+    r"""Classify the student's features with the shape stream's classifier (ScRL, Eq. 10).
+
+    .. math:: L = -\operatorname{mean}_i\,
+              \log \operatorname{softmax}(\Theta \tilde f_{s,i})_{y_i}
+
+    No gradient reaches the prototypes :math:`\Theta`.
+
+    Args:
+        student: ``(B, D)`` features, after the student's own BNNeck.
+        prototypes: ``(classes, D)``, the shape classifier's weight.
+        labels: ``(B,)`` class numbers.
+
+    Example:
+        >>> import torch
+        >>> sfp_prototype_loss(torch.zeros(1, 8), torch.randn(2, 8), torch.tensor([0]))
+        tensor(0.6931)
+    """
+    student = full_precision("student", student)
+    prototypes = full_precision("prototypes", prototypes).detach().to(student.dtype)
+    check_labels(labels, student.shape[0])
+    if prototypes.shape[1] != student.shape[1]:
+        raise ValueError(
+            f"prototypes must have shape (classes, {student.shape[1]}), "
+            f"got {tuple(prototypes.shape)}"
+        )
+    with autocast_off(student):
+        return F.cross_entropy(student @ prototypes.T, labels.long())
