@@ -1,0 +1,174 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.models.small import BLOCKS, as_if_trained, batch, narrow_resnet
+from vireid.models import ABLATIONS, CRI, Baseline, InferenceNetwork, ScRL
+from vireid.models.inference import inference_copy
+
+
+@pytest.mark.parametrize(
+    ("kind", "use", "millions", "billions"),
+    [(Baseline, "embed", 23.5, 6.9), (ScRL, "embed", 38.5, 10.1), (ScRL, "train", 62.0, 17.0)],
+)
+def test_sizes_are_those_of_the_papers_tables(kind, use, millions, billions):
+    with torch.device("meta"):
+        model = kind(395) if use == "train" else inference_copy(kind(395), kind.parts)
+        images, infrared = torch.empty(2, 3, 384, 144), torch.empty(2, dtype=torch.bool)
+        with FlopCounterMode(display=False) as counter:
+            model(images, infrared, images if use == "train" else None)
+    sizes = [p.numel() for name, p in model.named_parameters() if "classifier" not in name]
+    assert sum(sizes) / 1e6 == pytest.approx(millions, rel=0.02)
+    assert counter.get_total_flops() / 4e9 == pytest.approx(billions, rel=0.02)
+
+
+EARLY = {"appearance.stem", "appearance.stages.0", "appearance.stages.1"}
+STUDENT = EARLY | {"appearance.stages.2", "sfp"}
+FUSED = STUDENT | {"appearance.stages.3", "afe.fuse"}
+SHAPE = EARLY | {"shape", "isr.0", "isr.1"}
+REACH = {
+    "appearance_metric": FUSED | {"afe.enhance"},
+    "appearance_id": FUSED | {"afe.enhance", "heads.appearance.neck", "heads.appearance.class"},
+    "fused_metric": FUSED,
+    "fused_id": FUSED | {"heads.fused.neck", "heads.fused.class"},
+    "shape_metric": SHAPE,
+    "shape_id": SHAPE | {"heads.shape.neck", "heads.shape.class"},
+    "sfp_feature": STUDENT,
+    "sfp_prototype": STUDENT | {"heads.student.neck"},
+}
+
+
+@pytest.mark.parametrize("term", REACH)
+def test_each_loss_term_reaches_its_parameters_and_no_others(term):
+    model, (*inputs, labels) = as_if_trained(ScRL(3, narrow_resnet())), batch()
+    terms = model.losses(model(*inputs), labels)
+    assert terms.keys() == REACH.keys()
+    terms[term].backward()
+    for name, parameter in model.named_parameters():
+        # BN cancels the biases before it, so theirs is zero wherever the loss reaches.
+        if parameter.requires_grad and not name.endswith("project.bias"):
+            reached = parameter.grad is not None and bool(parameter.grad.any())
+            assert reached == name.startswith(tuple(REACH[term])), name
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("infrared", [[True, False, True, False, False], [False] * 5, [True] * 5])
+def test_each_image_goes_through_its_own_stem(training, infrared):
+    stems = as_if_trained(Baseline(3, narrow_resnet())).appearance.stem.double().train(training)
+    torch.nn.init.normal_(stems.infrared.conv1.weight)
+    oracle, infrared = copy.deepcopy(stems), torch.tensor(infrared)
+    images = torch.randn(5, 3, 16, 8, dtype=torch.float64)
+    got = stems(images, infrared)
+    expected = torch.zeros_like(got)
+    for stem, rows in ((oracle.visible, ~infrared), (oracle.infrared, infrared)):
+        if rows.any():
+            expected[rows] = F.max_pool2d(stem.bn1(stem.conv1(images[rows])).relu(), 3, 2, 1)
+    torch.testing.assert_close(got, expected)
+    torch.testing.assert_close(stems.state_dict(), oracle.state_dict())
+    for result in (got, expected):
+        result.square().sum().backward()
+    for ours, theirs in zip(stems.parameters(), oracle.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, 0 * theirs if theirs.grad is None else theirs.grad)
+
+
+@pytest.mark.parametrize("kind", [ScRL, Baseline, CRI])
+def test_an_embedding_depends_on_its_image_alone_and_changes_nothing(kind):
+    model, (images, infrared, _, _) = as_if_trained(kind(3, narrow_resnet())), batch()
+    before = copy.deepcopy(model.state_dict())
+    together, alone = model.embed(images, infrared), model.embed(images[3:4], infrared[3:4])
+    torch.testing.assert_close(alone, together[3:4], atol=1e-5, rtol=0)
+    torch.testing.assert_close(together.norm(dim=1), torch.ones(6))
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert all(module.training for module in model.modules())
+
+
+def test_scrl_joins_two_equal_halves_and_averages_frames_before_the_neck():
+    model = as_if_trained(ScRL(3, narrow_resnet())).eval()
+    tracklets, infrared = torch.randn(2, 3, 3, 64, 32), torch.tensor([True, False])
+    frames = [model(tracklets[:, t], infrared) for t in range(3)]
+    halves = [
+        F.normalize(model.heads[name].neck(sum(frame[name].pooled for frame in frames) / 3))
+        for name in ("appearance", "student")
+    ]
+    torch.testing.assert_close(model.embed(tracklets, infrared), torch.cat(halves, 1) / 2**0.5)
+
+
+def test_every_ablation_trains_all_its_parameters_and_differs_from_the_others():
+    *inputs, labels = batch()
+    totals = set()
+    for options in [{}, *ABLATIONS.values()]:
+        torch.manual_seed(0)
+        model = as_if_trained(ScRL(3, narrow_resnet(), **options))
+        total = sum(model.losses(model(*inputs), labels).values())
+        total.backward()
+        assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+        totals.add(total.item())
+    assert len(totals) == 1 + len(ABLATIONS)
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize("kind", [ScRL, Baseline, CRI])
+def test_the_fast_network_agrees_with_the_plain_one(kind, block, device, monkeypatch):
+    monkeypatch.setattr("vireid.models.inference.CPU_CHUNK_PIXELS", 4 * 64 * 32)
+    model, (images, infrared, _, _) = as_if_trained(kind(3, narrow_resnet(block))), batch()
+    network = InferenceNetwork(model, device)
+    fast = network(images.to(device), infrared.to(device)).cpu()
+    tolerance = 1e-5 if device.type == "cpu" else 5e-3
+    torch.testing.assert_close(fast, model.embed(images, infrared), atol=tolerance, rtol=0)
+    assert not any("model.shape" in name or "classifier" in name for name in network.state_dict())
+
+
+def test_the_shape_stream_can_be_scored_alone():
+    model, (*inputs, _) = as_if_trained(ScRL(3, narrow_resnet())).eval(), batch()
+    expected = F.normalize(model(*inputs)["shape"].normalized)
+    torch.testing.assert_close(InferenceNetwork(model, parts=["shape"])(*inputs), expected)
+
+
+@pytest.mark.parametrize(("name", "save"), [("w.pth", torch.save), ("w.safetensors", save_file)])
+def test_imagenet_weights_reach_every_copy(tmp_path, name, save):
+    source = narrow_resnet()
+    save(source.state_dict(), tmp_path / name)
+    model = ScRL(3, narrow_resnet(), tmp_path / name)
+    for stem in (model.appearance.stem.visible, model.appearance.stem.infrared, model.shape.stem):
+        assert stem.conv1.weight.equal(source.conv1.weight)
+    for stage in (model.appearance.stages[3], model.shape.stages[3], model.sfp.stage):
+        assert stage[0].conv2.weight.equal(source.layer4[0].conv2.weight)
+
+
+def test_a_hub_name_is_fetched_from_the_hub(tmp_path, monkeypatch):
+    source, file = narrow_resnet(), tmp_path / "model.safetensors"
+    save_file(source.state_dict(), file)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda name, _: {"a/b.c": file}[name])
+    assert CRI(3, narrow_resnet(), "a/b.c").appearance.stem.conv1.weight.equal(source.conv1.weight)
+
+
+def test_bad_weights_are_named(tmp_path):
+    state, file = narrow_resnet().state_dict(), tmp_path / "weights.pth"
+    with pytest.raises(FileNotFoundError, match=r"absent/weights\.pth"):
+        CRI(3, narrow_resnet(), "absent/weights.pth")
+    del state["layer2.0.conv1.weight"]
+    torch.save(state, file)
+    with pytest.raises(ValueError, match=r"(?s)weights\.pth.*Missing.*layer2\.0\.conv1"):
+        CRI(3, narrow_resnet(), file)
+    file.write_bytes(file.read_bytes()[:999])
+    with pytest.raises(ValueError, match=r"weights\.pth.*truncated"):
+        CRI(3, narrow_resnet(), file)
+
+
+def test_bad_input_is_named():
+    model, (images, infrared, shapes, labels) = ScRL(3, narrow_resnet()), batch()
+    for call, message in [
+        (lambda: ScRL(3, "vgg16"), "backbone must"),
+        (lambda: model(images.byte(), infrared), "images must"),
+        (lambda: model(images, infrared.long()), "infrared must"),
+        (lambda: model(images, infrared, shapes[:2]), "shapes must"),
+        (lambda: model.losses(model(images, infrared), labels), "pass shapes"),
+        (lambda: CRI(3, narrow_resnet())(images, infrared, shapes), "takes none"),
+        (lambda: InferenceNetwork(model, parts=["other"]), "each part must"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()

@@ -1,0 +1,90 @@
+"""Checkpoints from the AGW and CAJ code base."""
+
+import re
+
+import numpy as np
+import torch
+
+from vireid._files import StrPath
+from vireid.models.baseline import Baseline
+from vireid.models.weights import load_strictly, read_weights
+
+# Their scores are saved as NumPy values, under the module name of the NumPy that wrote them.
+NUMPY_VALUES = [
+    np.ndarray,
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
+    *(
+        (function, f"numpy.{core}.multiarray.{function.__name__}")  # type: ignore[union-attr]
+        for function in (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
+        for core in ("core", "_core")
+    ),
+]
+
+# Each of their three wrappers stores a whole ResNet, of which these parts never run.
+UNUSED = re.compile(r"(visible_module\.visible|thermal_module\.thermal)\.(layer|fc)|"
+                    r"base_resnet\.base\.(conv1|bn1|fc)")  # fmt: skip
+NON_LOCAL_LAYERS = {"theta": "query", "phi": "key", "g.0": "value", "W.0": "project", "W.1": "norm"}
+NON_LOCAL_BLOCKS = {
+    "NL_2.0": (2, 2),
+    "NL_2.1": (2, 3),
+    "NL_3.0": (3, 3),
+    "NL_3.1": (3, 4),
+    "NL_3.2": (3, 5),
+}
+
+
+def load_agw(path: StrPath, *, gem: bool | None = None) -> Baseline:
+    """Load an AGW or CAJ checkpoint (``*_best.t``) without running pickled code.
+
+    These networks expect 288×144 images, resized with Lanczos.
+
+    Args:
+        path: The checkpoint.
+        gem: Whether it was trained with GeM, which the file does not record. By default a network
+            with non-local blocks has GeM and one without has average pooling, as their ``agw``
+            and ``base`` methods do.
+
+    Returns:
+        A ResNet-50 :class:`Baseline` in evaluation mode.
+
+    Example:
+        >>> load_agw("sysu_agw_best.t")
+        Traceback (most recent call last):
+        FileNotFoundError: [Errno 2] expected a file of weights, found none: 'sysu_agw_best.t'
+    """
+    # Leaving the context withdraws what it added, so leave out what the caller already allows.
+    allowed = torch.serialization.get_safe_globals()
+    with torch.serialization.safe_globals([v for v in NUMPY_VALUES if v not in allowed]):  # type: ignore[misc]
+        checkpoint = read_weights(path)
+    theirs = checkpoint.get("net", checkpoint)
+    if "classifier.weight" not in theirs:
+        raise ValueError(f"{path}: expected an AGW or CAJ checkpoint, got keys {list(theirs)[:5]}")
+    non_local = any(key.startswith("NL_") for key in theirs)
+    prefixes = _prefixes(non_local)
+    state = {}
+    for key, value in theirs.items():
+        if not UNUSED.match(key):
+            prefix = max((p for p in prefixes if key.startswith(f"{p}.")), key=len, default="")
+            state[prefixes.get(prefix, "") + key.removeprefix(prefix)] = value
+    with torch.random.fork_rng(devices=[]):
+        classes = len(theirs["classifier.weight"])
+        model = Baseline(classes, non_local=non_local, gem=non_local if gem is None else gem)
+    load_strictly(model, state, path)
+    return model.eval()
+
+
+def _prefixes(non_local: bool) -> dict[str, str]:
+    """Their module names and ours."""
+    prefixes = {
+        "visible_module.visible": "appearance.stem.visible",
+        "thermal_module.thermal": "appearance.stem.infrared",
+        "bottleneck": "heads.appearance.neck",
+        "classifier": "heads.appearance.classifier",
+    }
+    prefixes |= {f"base_resnet.base.layer{n}": f"appearance.stages.{n - 1}" for n in (1, 2, 3, 4)}
+    for name, (stage, block) in NON_LOCAL_BLOCKS.items() if non_local else ():
+        ours = f"appearance.stages.{stage - 1}.{block}"
+        prefixes[f"base_resnet.base.layer{stage}.{block}"] = f"{ours}.0"
+        prefixes |= {f"{name}.{old}": f"{ours}.1.{new}" for old, new in NON_LOCAL_LAYERS.items()}
+    return prefixes

@@ -1,0 +1,166 @@
+"""What the models have in common: heads on named maps, their losses and the embedding."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vireid._checks import check_choice, check_count
+from vireid.losses import sfp_feature_loss, sfp_prototype_loss
+from vireid.modules import BNNeck
+from vireid.modules._layout import check_infrared
+
+MetricLoss = Callable[[Tensor, Tensor], Tensor]
+
+
+class Branch(NamedTuple):
+    """One feature of a batch, at three depths.
+
+    Attributes:
+        pooled: ``(B, D)`` before the BNNeck, for metric losses.
+        normalized: ``(B, D)`` after it, for retrieval.
+        logits: ``(B, classes)``, or None for a branch with no classifier.
+    """
+
+    pooled: Tensor
+    normalized: Tensor
+    logits: Tensor | None
+
+
+class Head(nn.Module):
+    """Pooling, a BNNeck, and the classifier and metric loss that supervise them, if any."""
+
+    def __init__(
+        self, pool: nn.Module, channels: int, num_classes: int | None, metric: MetricLoss | None
+    ) -> None:
+        super().__init__()
+        self.pool, self.neck, self.metric = pool, BNNeck(channels), metric
+        self.classifier = None
+        if num_classes is not None:
+            check_count("num_classes", num_classes)
+            self.classifier = nn.Linear(channels, num_classes, bias=False)
+            nn.init.normal_(self.classifier.weight, std=0.001)
+
+    def forward(self, maps: Tensor, frames: int) -> Branch:
+        pooled = self.pool(maps).to(self.neck.weight.dtype).unflatten(0, (-1, frames)).mean(1)
+        normalized = self.neck(pooled)
+        logits = None if self.classifier is None else self.classifier(normalized)
+        return Branch(pooled, normalized, logits)
+
+
+class ReIDModel(nn.Module):
+    """The interface of every model here. A subclass supplies :meth:`maps`, heads and parts.
+
+    Images are ImageNet-normalised ``(B, 3, H, W)``, or tracklets ``(B, T, 3, H, W)`` whose pooled
+    features are averaged. ``infrared`` is ``(B,)`` bool; the modalities may come in any order.
+    ``shapes`` are laid out like the images, with one channel or three.
+
+    Attributes:
+        heads: One head for each branch.
+        parts: The branches that make up the embedding.
+    """
+
+    heads: nn.ModuleDict
+    parts: tuple[str, ...]
+
+    def maps(
+        self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
+    ) -> dict[str, Tensor]:
+        """Each branch's feature map before pooling, for ``(B, 3, H, W)`` images."""
+        raise NotImplementedError
+
+    def forward(
+        self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
+    ) -> dict[str, Branch]:
+        """Each branch by name. The ``"shape"`` branch is there only if ``shapes`` are given."""
+        self.check_inputs(images, infrared, shapes)
+        frames = images.shape[1] if images.ndim == 5 else 1
+        maps = self.maps(
+            images.flatten(0, -4),
+            infrared[:, None].expand(-1, frames).flatten(),
+            None if shapes is None else shapes.expand_as(images).flatten(0, -4),
+        )
+        return {name: head(maps[name], frames) for name, head in self.heads.items() if name in maps}
+
+    def check_inputs(self, images: Tensor, infrared: Tensor, shapes: Tensor | None) -> None:
+        if not isinstance(images, Tensor):
+            raise TypeError(f"images must be a tensor, got {type(images).__name__}")
+        laid_out = images.ndim in (4, 5) and images.shape[-3] == 3 and images.numel() > 0
+        if not laid_out or not images.is_floating_point():
+            raise ValueError(
+                "images must be normalised floats of shape (B, 3, H, W) or (B, T, 3, H, W), "
+                f"got {images.dtype} {tuple(images.shape)}"
+            )
+        check_infrared(infrared, images.shape[0])
+        if shapes is None:
+            return
+        if "shape" not in self.heads:
+            raise ValueError(f"shapes were given, but this {type(self).__name__} takes none")
+        if shapes.shape not in (images.shape, images[..., :1, :, :].shape):
+            raise ValueError(
+                f"shapes must be laid out like the images, {tuple(images.shape)}, "
+                f"with 1 or 3 channels, got {tuple(shapes.shape)}"
+            )
+
+    def losses(
+        self,
+        branches: dict[str, Branch],
+        labels: Tensor,
+        gather: Callable[[Tensor], Tensor] = lambda tensor: tensor,
+    ) -> dict[str, Tensor]:
+        """The named loss terms, whose plain sum is the training loss.
+
+        Each supervised branch gives ``<branch>_id`` (cross-entropy) and ``<branch>_metric``. A
+        model with a shape stream adds ``sfp_feature`` and ``sfp_prototype``.
+
+        Args:
+            branches: What :meth:`forward` returned.
+            labels: ``(B,)`` class numbers.
+            gather: Applied to the metric losses' inputs; see :func:`vireid.training.gather`.
+        """
+        if "shape" in self.heads and "shape" not in branches:
+            raise ValueError("the losses need the shape branch: pass shapes to the model")
+        terms, all_labels = {}, gather(labels)
+        for name, branch in branches.items():
+            metric = self.heads[name].metric
+            if branch.logits is not None:
+                terms[f"{name}_id"] = F.cross_entropy(branch.logits.float(), labels)
+            if callable(metric):
+                terms[f"{name}_metric"] = metric(gather(branch.pooled), all_labels)
+        if "shape" in branches:
+            student, prototypes = branches["student"], self.heads["shape"].classifier.weight  # type: ignore[union-attr]
+            terms["sfp_feature"] = sfp_feature_loss(student.pooled, branches["shape"].pooled)
+            terms["sfp_prototype"] = sfp_prototype_loss(student.normalized, prototypes, labels)  # type: ignore[arg-type]
+        return terms
+
+    @torch.no_grad()
+    def embed(self, images: Tensor, infrared: Tensor) -> Tensor:
+        """``(B, D)`` unit-length embeddings, computed in evaluation mode whatever the model's mode.
+
+        Each of :attr:`parts` is scaled to unit length, and so is their concatenation.
+        """
+        with evaluating(self):
+            return join(self(images, infrared), self.parts)
+
+
+def join(branches: dict[str, Branch], parts: Sequence[str]) -> Tensor:
+    """The embedding that the named branches make."""
+    for part in parts:
+        check_choice("each part", part, branches)
+    vectors = [F.normalize(branches[part].normalized.float()) for part in parts]
+    return F.normalize(torch.cat(vectors, dim=1))
+
+
+@contextmanager
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each layer gets its own mode back."""
+    training = [module for module in network.modules() if module.training]
+    network.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
