@@ -4,24 +4,35 @@ from vireid.data._tree import MissingFilesError
 from vireid.data.benchmarks import read_llcm, read_regdb, read_sysu, read_vcm
 from vireid.data.check import DatasetReport, check_dataset
 from vireid.data.images import load_image
+from vireid.data.loader import Batch, Loader
 from vireid.data.own import read_csv, read_folder
 from vireid.data.readers import READERS
 from vireid.data.records import Dataset, Record
+from vireid.data.sampler import IdentitySampler
 from vireid.data.shapes import load_shape
+from vireid.data.synthetic import synthetic_dataset
+from vireid.data.transforms import Augmented, augment, normalize
 
 __all__ = [
     "READERS",
+    "Augmented",
+    "Batch",
     "Dataset",
     "DatasetReport",
+    "IdentitySampler",
+    "Loader",
     "MissingFilesError",
     "Record",
+    "augment",
     "check_dataset",
     "load_image",
     "load_shape",
+    "normalize",
     "read_csv",
     "read_folder",
     "read_llcm",
     "read_regdb",
     "read_sysu",
     "read_vcm",
+    "synthetic_dataset",
 ]

@@ -1,0 +1,68 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from vireid.data import IdentitySampler, Record
+from vireid.data.records import class_labels
+from vireid.data.sampler import sample_frames
+
+
+def people(count, visible=9, infrared=5, frames=1):
+    sides = ["visible"] * visible + ["infrared"] * infrared
+    return [Record(("",) * frames, f"p{n}", side) for side in sides for n in range(count)]
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+def test_ranks_split_balanced_batches(replacement):
+    records = people(9)
+    samplers = [
+        IdentitySampler(records, 2, 2, replacement=replacement, rank=rank, world_size=2)
+        for rank in (0, 1)
+    ]
+    for pair in zip(*(sampler.epoch(0) for sampler in samplers), strict=True):
+        for batch in pair:
+            counts = Counter((records[i].identity, records[i].modality) for i in batch)
+            assert list(counts.values()) == [2] * 4
+        assert len({records[i].identity for batch in pair for i in batch}) == 4
+    assert samplers[0].epoch(0) == samplers[0].epoch(0) != samplers[0].epoch(1)
+
+
+def test_two_ranks_draw_what_one_process_would():
+    halves = [IdentitySampler(people(9), 2, rank=r, world_size=2).epoch(3) for r in (0, 1)]
+    assert [a + b for a, b in zip(*halves, strict=True)] == IdentitySampler(people(9), 4).epoch(3)
+
+
+def test_epoch_lengths_follow_the_papers():
+    assert len(IdentitySampler(people(206, 10, 10)).epoch(0)) == 65
+    assert len(IdentitySampler(people(16, frames=24), 8, 2).epoch(0)) == 16 * 5 // 16
+    assert len(IdentitySampler(people(9), replacement=False, steps=7).epoch(0)) == 7
+
+
+def test_without_replacement_nothing_repeats_and_small_identities_are_kept():
+    drawn = np.ravel(IdentitySampler(people(4), 4, 2, replacement=False).epoch(0))
+    assert len(drawn) == len(set(drawn)) == 4 * 2 * 4
+    assert np.shape(IdentitySampler(people(2, 1, 1), 2, replacement=False).epoch(0)) == (1, 16)
+
+
+def test_an_identity_in_one_modality_is_reported_and_left_out():
+    records = [*people(2), Record((), "lone", "visible")]
+    with pytest.warns(UserWarning, match="'lone'"):
+        assert len(records) - 1 not in np.ravel(IdentitySampler(records, 2, steps=20).epoch(0))
+    with pytest.raises(ValueError, match=r"needs 8 identities .* hold 2"):
+        IdentitySampler(people(2))
+
+
+def test_class_labels_ascend():
+    assert class_labels(Record((), n, "visible") for n in (769, 1, 7, 1)) == {1: 0, 7: 1, 769: 2}
+
+
+@pytest.mark.parametrize("length", [1, 12, 13, 24, 29])
+def test_frames_come_one_from_each_padded_chunk(length):
+    padded = list(range(length))
+    while len(padded) % 6:
+        padded.append(length - 1)
+    chunks, rng = np.reshape(padded, (6, -1)), np.random.default_rng(0)
+    assert sample_frames(length, 6) == chunks[:, 0].tolist()
+    draws = np.array([sample_frames(length, 6, rng) for _ in range(100)])
+    assert [set(column) for column in draws.T] == [set(chunk) for chunk in chunks]

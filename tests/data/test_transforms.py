@@ -1,0 +1,80 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torchvision.transforms.v2 import functional as reference
+
+from vireid.data import augment, normalize
+from vireid.data.transforms import DEVIATION, ERASED_COLOUR, LUMA, MEAN
+
+
+def pixels(*shape):
+    return torch.randint(1, 256, shape, dtype=torch.uint8)
+
+
+def test_normalize_equals_torchvisions():
+    images = pixels(2, 3, 5, 4)
+    torch.testing.assert_close(
+        normalize(images), reference.normalize(images / 255, MEAN, DEVIATION)
+    )
+
+
+@pytest.mark.parametrize(("recipe", "padding"), [("scrl", "constant"), ("cri", "symmetric")])
+def test_image_and_shape_share_one_true_crop_and_flip(recipe, padding, device):
+    shapes = pixels(1, 1, 30, 24).expand(120, -1, -1, -1).to(device)
+    result = augment(shapes.expand(-1, 3, -1, -1), shapes, recipe=recipe)
+    padded = np.pad(shapes[0, 0].cpu().numpy(), 10, padding)
+    crops = {
+        padded[top : top + 30, left : left + 24][:, ::step].tobytes(): (top, left, step)
+        for top, left, step in itertools.product(range(21), range(21), (1, -1))
+    }
+    grey = ((result.shapes[:, 0] * DEVIATION[0] + MEAN[0]) * 255).round().byte().cpu().numpy()
+    tops, lefts, steps = zip(*(crops[shape.tobytes()] for shape in grey), strict=True)
+    assert {0, 20} <= set(tops) and {0, 20} <= set(lefts) and set(steps) == {1, -1}
+    for image, shape in zip(*result, strict=True):
+        luma = (shape * shape.new_tensor(LUMA)[:, None, None]).sum(0)
+        agreement = [image[0].isclose(x, atol=1e-5).float().mean() for x in (*shape, luma)]
+        assert max(agreement) > 0.55  # The rest may be erased.
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shares"),
+    [("scrl", [1 / 4, 1 / 4, 1 / 4, 1 / 8, 1 / 8]), ("cri", [1 / 11, 1 / 11, 1 / 11, 0, 8 / 11])],
+)
+def test_channel_operations_have_the_papers_probabilities(recipe, shares):
+    colour = torch.tensor([250, 120, 10], dtype=torch.uint8).view(1, 3, 1, 1)
+    centres = augment(colour.expand(3000, -1, 24, 24), recipe=recipe).images[:, :, 12, 12]
+    plain = normalize(colour).flatten()
+    copies = plain[:, None].expand(3, 3) if recipe == "scrl" else normalize(colour.view(3, 1, 1, 1))
+    outcomes = [*copies.reshape(3, 3), (plain @ torch.tensor(LUMA)).expand(3), plain]
+    counts = torch.stack([centres.isclose(x, atol=1e-5).all(1).sum() for x in outcomes])
+    assert (counts / counts.sum()).tolist() == pytest.approx(shares, abs=0.035)
+
+
+def test_half_of_the_images_lose_one_rectangle_of_the_right_size():
+    images = augment(torch.zeros(600, 3, 96, 36, dtype=torch.uint8)).images
+    erased = images[:, 0] > min(ERASED_COLOUR) - 1e-3
+    areas = erased.sum((1, 2))
+    assert areas.equal(erased.any(1).sum(1) * erased.any(2).sum(1))
+    assert (areas > 0).float().mean().item() == pytest.approx(0.5, abs=0.06)
+    shares = areas[areas > 0] / (96 * 36)
+    assert 0.017 < shares.min() < 0.04 and 0.36 < shares.max() < 0.42
+
+
+def test_a_generator_repeats_and_spares_global_state_and_inputs():
+    images, shapes = pixels(2, 3, 3, 8, 6), pixels(2, 3, 1, 8, 6)
+    before = images.clone(), shapes.clone(), torch.get_rng_state()
+    first, second = (
+        augment(images, shapes, recipe="cri", generator=torch.Generator().manual_seed(1))
+        for _ in range(2)
+    )
+    assert first.images.equal(second.images) and first.shapes.shape == images.shape
+    assert all(map(torch.equal, before, (images, shapes, torch.get_rng_state())))
+
+
+def test_bad_input_is_named():
+    with pytest.raises(TypeError, match="images must be a uint8"):
+        augment(torch.rand(2, 3, 8, 8))
+    with pytest.raises(ValueError, match=r"shapes must be \(2, 1, 8, 8\)"):
+        augment(pixels(2, 3, 8, 8), pixels(2, 1, 4, 8))
