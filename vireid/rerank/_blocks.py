@@ -22,6 +22,11 @@ def spans(length: int, step: int) -> Iterator[slice]:
     return (slice(i * length // count, (i + 1) * length // count) for i in range(count))
 
 
+def row_spans(height: int, width: int, device: torch.device) -> Iterator[slice]:
+    """Row blocks for element-wise work with several temporaries; on a CPU they stay in the cache."""
+    return spans(height, block_size(device) // (width * (64 if device.type == "cpu" else 8)))
+
+
 def column_spans(height: int, width: int, device: torch.device) -> Iterator[slice]:
     """Column blocks of a tall matrix; on a CPU, narrow enough to stay in the cache."""
     step = block_size(device) // height

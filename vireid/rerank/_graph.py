@@ -5,9 +5,11 @@ edges in its factors, however noisy the graph is.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -38,7 +40,7 @@ class Matrix(ABC):
     def __getitem__(self, rows: slice) -> "Matrix": ...
 
     @abstractmethod
-    def scaled(self, factors: Tensor) -> "Matrix":
+    def scaled(self, factors: Tensor) -> Self:
         """Each row times its factor."""
 
     @abstractmethod
@@ -61,10 +63,10 @@ class Matrix(ABC):
             total += torch.linalg.vector_norm(self.dense_columns(span), dim=1).square_()
         return total
 
-    def with_unit_lengths(self) -> "Matrix":
+    def with_unit_lengths(self) -> Self:
         return self.scaled(self.squared_lengths().clamp_min(1e-24).rsqrt())
 
-    def with_unit_sums(self) -> "Matrix":
+    def with_unit_sums(self) -> Self:
         ones = torch.ones(self.shape[1], 1, dtype=torch.float32, device=self.device)
         return self.scaled(1 / self.apply(ones)[:, 0].clamp_min(1e-24))
 
@@ -169,14 +171,19 @@ class Sparse(Matrix):
         if terms * SPARSE_TERM_COST > len(self.columns) * other.width:
             return Product(self, other)
         parts, room = [], block_size(self.device)
-        for span in self.term_spans(other):
-            rows, columns, left, right = self[span].terms(other)
-            shape = span.stop - span.start, other.width
-            parts.append(Sparse.from_entries(rows, columns, left * right, shape))
-            room -= len(parts[-1].columns)
+        for part in self.product_rows(other):
+            parts.append(part)
+            room -= len(part.columns)
             if room < 0:
                 return Product(self, other)
         return Sparse.stack(parts)
+
+    def product_rows(self, other: "Sparse") -> Iterator["Sparse"]:
+        """The evaluated product with ``other``, some rows at a time."""
+        for span in self.term_spans(other):
+            rows, columns, left, right = self[span].terms(other)
+            shape = span.stop - span.start, other.width
+            yield Sparse.from_entries(rows, columns, left * right, shape)
 
     def term_spans(self, other: "Sparse") -> list[slice]:
         """Row blocks whose terms in the product with ``other`` fit in one block of work."""
@@ -217,7 +224,7 @@ class Product(Pair):
     def __getitem__(self, rows: slice) -> Matrix:
         return Product(self.left[rows], self.right)
 
-    def scaled(self, factors: Tensor) -> Matrix:
+    def scaled(self, factors: Tensor) -> "Product":
         return Product(self.left.scaled(factors), self.right)
 
     def apply(self, dense: Tensor) -> Tensor:
@@ -235,7 +242,7 @@ class Sum(Pair):
     def __getitem__(self, rows: slice) -> Matrix:
         return Sum(self.left[rows], self.right[rows])
 
-    def scaled(self, factors: Tensor) -> Matrix:
+    def scaled(self, factors: Tensor) -> "Sum":
         return Sum(self.left.scaled(factors), self.right.scaled(factors))
 
     def apply(self, dense: Tensor) -> Tensor:

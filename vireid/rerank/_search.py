@@ -1,6 +1,7 @@
 """Exact nearest neighbours, one tile of similarities at a time."""
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -21,19 +22,33 @@ class Lists(NamedTuple):
     def shifted(self, offset: int) -> "Lists":
         return Lists(self.scores, self.indices + offset)
 
+    def reordered(self, scores: Tensor) -> "Lists":
+        """The same candidates, ranked by new scores."""
+        scores, order = scores.sort(dim=1, descending=True, stable=True)
+        return Lists(scores, self.indices.gather(1, order))
 
-def stack(parts: list[Lists]) -> Lists:
-    """The rows of all ``parts``."""
-    return Lists(*map(torch.cat, zip(*parts, strict=True)))
+    @property
+    def weights(self) -> Tensor:
+        """The similarities clipped at zero; an item's own is 1."""
+        return self.scores.clamp(0, 1)
 
 
-def merge(lower: Lists | None, higher: Lists, k: int) -> Lists:
+class Tile(NamedTuple):
+    """Part of a matrix that is too large to hold."""
+
+    rows: slice
+    columns: slice
+    values: Tensor
+
+    @property
+    def T(self) -> "Tile":
+        return Tile(self.columns, self.rows, self.values.T)
+
+
+def merge(lower: Lists, higher: Lists, k: int) -> Lists:
     """The best ``k`` of two lists for the same rows; ``lower`` wins ties."""
-    if lower is None:
-        return higher
     scores, indices = (torch.cat(pair, dim=1) for pair in zip(lower, higher, strict=True))
-    scores, order = scores.sort(dim=1, descending=True, stable=True)
-    return Lists(scores[:, :k], indices.gather(1, order[:, :k]))
+    return Lists(scores, indices).reordered(scores).first(k)
 
 
 def top(scores: Tensor, k: int) -> Lists:
@@ -69,8 +84,68 @@ def _top_in_any_tie_order(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return values, candidates.gather(1, places)
 
 
+class Best:
+    """Each row's best ``k`` so far. Rows, and each row's columns, must arrive in order."""
+
+    def __init__(self, k: int) -> None:
+        self.k = k
+        self.found: dict[int, Lists] = {}
+
+    def add(self, tile: Tile) -> None:
+        lists = top(tile.values, self.k).shifted(tile.columns.start)
+        if tile.rows.start in self.found:
+            lists = merge(self.found[tile.rows.start], lists, self.k)
+        self.found[tile.rows.start] = lists
+
+    def lists(self) -> Lists:
+        return Lists(*map(torch.cat, zip(*self.found.values(), strict=True)))
+
+
+def best_of(tiles: Iterable[Tile], k: int) -> Lists:
+    best = Best(k)
+    for tile in tiles:
+        best.add(tile)
+    return best.lists()
+
+
+def tiles_across(left: Tensor, right: Tensor) -> Iterator[Tile]:
+    """The similarities between two sets."""
+    for rows in _tile_spans(left):
+        for columns in _tile_spans(right):
+            yield _tile(left, right, rows, columns)
+
+
+def tiles_within(items: Tensor) -> Iterator[Tile]:
+    """The similarities within a set, each computed once. An item's own is infinite."""
+    parts = _tile_spans(items)
+    for i, rows in enumerate(parts):
+        yield Tile(rows, rows, _gram(items[rows]).fill_diagonal_(math.inf))
+        for columns in parts[i + 1 :]:
+            tile = _tile(items, items, rows, columns)
+            yield from (tile, tile.T)
+
+
+def search_within(items: Tensor, k: int) -> Lists:
+    """Each item's ``k`` nearest items, led by itself."""
+    return best_of(tiles_within(items), k)
+
+
+def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists]:
+    """The ``k`` nearest of ``right`` for each of ``left``, and the reverse."""
+    forward, backward = Best(k), Best(k)
+    for tile in tiles_across(left, right):
+        forward.add(tile)
+        backward.add(tile.T)
+    return forward.lists(), backward.lists()
+
+
 def _tile_spans(items: Tensor) -> list[slice]:
     return list(spans(len(items), math.isqrt(block_size(items.device))))
+
+
+def _tile(left: Tensor, right: Tensor, rows: slice, columns: slice) -> Tile:
+    out = empty(rows.stop - rows.start, columns.stop - columns.start, left.device)
+    return Tile(rows, columns, dot(left[rows], right[columns], out))
 
 
 def _gram(items: Tensor) -> Tensor:
@@ -81,33 +156,3 @@ def _gram(items: Tensor) -> Tensor:
         tile[strip.start :, strip] = part
         tile[strip, strip.stop :] = part[strip.stop - strip.start :].T
     return tile
-
-
-def _tile(left: Tensor, right: Tensor) -> Tensor:
-    return dot(left, right, empty(len(left), len(right), left.device))
-
-
-def search_within(items: Tensor, k: int) -> Lists:
-    """Each item's ``k`` nearest items. It leads its own list, with an infinite score."""
-    parts = _tile_spans(items)
-    found: dict[int, Lists] = {}
-    for i, rows in enumerate(parts):
-        own = top(_gram(items[rows]).fill_diagonal_(math.inf), k)
-        found[i] = merge(found.get(i), own.shifted(rows.start), k)
-        for j, columns in enumerate(parts[i + 1 :], i + 1):
-            tile = _tile(items[rows], items[columns])
-            found[i] = merge(found[i], top(tile, k).shifted(columns.start), k)
-            found[j] = merge(found.get(j), top(tile.T, k).shifted(rows.start), k)
-    return stack(list(found.values()))
-
-
-def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists]:
-    """The ``k`` nearest of ``right`` for each of ``left``, and the reverse."""
-    forward: dict[int, Lists] = {}
-    backward: dict[int, Lists] = {}
-    for i, rows in enumerate(_tile_spans(left)):
-        for j, columns in enumerate(_tile_spans(right)):
-            tile = _tile(left[rows], right[columns])
-            forward[i] = merge(forward.get(i), top(tile, k).shifted(columns.start), k)
-            backward[j] = merge(backward.get(j), top(tile.T, k).shifted(rows.start), k)
-    return stack(list(forward.values())), stack(list(backward.values()))

@@ -1,0 +1,40 @@
+"""From graphs and features to distances."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import Tensor
+
+from vireid.rerank._blocks import column_spans, dot, empty
+from vireid.rerank._graph import Matrix
+from vireid.rerank._search import Tile
+
+
+def graph_tiles(graph: Matrix) -> Iterator[Tile]:
+    """A whole matrix, cut across its shorter side: that costs the fewest passes over edges."""
+    height, width = graph.shape
+    if width > height:
+        yield from (tile.T for tile in graph_tiles(graph.T))
+        return
+    for span in column_spans(height + width, width, graph.device):
+        yield Tile(slice(0, height), span, graph.dense_columns(span))
+
+
+def cosines(tile: Tile, query: Tensor, gallery: Tensor) -> Tensor:
+    """The products of the features that ``tile`` covers, laid out in memory as it is."""
+    left, right = query[tile.rows], gallery[tile.columns]
+    return dot(left, right) if tile.values.is_contiguous() else dot(right, left).T
+
+
+def blend(graph: Matrix, query: Tensor, gallery: Tensor, lam: float) -> Iterator[Tile]:
+    """``(1 - lam) * graph + lam * query @ gallery.T``."""
+    for tile in graph_tiles(graph):
+        tile.values.lerp_(cosines(tile, query, gallery), lam)
+        yield tile
+
+
+def distances(tiles: Iterable[Tile], query: Tensor, gallery: Tensor, origin: float = 1) -> Tensor:
+    """``origin`` minus the similarities in ``tiles``, as one matrix."""
+    result = empty(len(query), len(gallery), query.device)
+    for tile in tiles:
+        result[tile.rows, tile.columns] = tile.values.neg_().add_(origin)
+    return result
