@@ -5,14 +5,14 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 
-def narrow_resnet(block=BasicBlock):
-    """One block per stage, at an eighth of the usual width."""
+def narrow_resnet(block=BasicBlock, width=8):
+    """One block per stage, and ``width`` channels where a real ResNet has 64."""
     with torch.device("meta"):
         resnet = ResNet(block, [1, 1, 1, 1])
-    resnet.conv1, resnet.bn1 = nn.Conv2d(3, 8, 7, 2, 3, bias=False), nn.BatchNorm2d(8)
-    resnet.inplanes, resnet.fc = 8, nn.Linear(64 * block.expansion, 5)
+    resnet.conv1, resnet.bn1 = nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width)
+    resnet.inplanes, resnet.fc = width, nn.Linear(8 * width * block.expansion, 5)
     for stage in range(4):
-        layer = resnet._make_layer(block, 8 << stage, 1, stride=2 if stage else 1)
+        layer = resnet._make_layer(block, width << stage, 1, stride=2 if stage else 1)
         setattr(resnet, f"layer{stage + 1}", layer)
     return resnet
 

@@ -1,0 +1,66 @@
+import errno
+import os
+
+import pytest
+import torch
+
+from vireid.training import Run, RunSettings, Trainer
+
+pytestmark = pytest.mark.usefixtures("narrow_backbones")
+SETTINGS = RunSettings(["007", "Zoë"], "scrl", ablation="afe-3-stages", recipe={"seed": 3})
+
+
+@pytest.fixture
+def trainer():
+    return Trainer(SETTINGS.build(), device="cpu")
+
+
+def test_a_run_comes_back_whole_without_touching_the_random_state(tmp_path, trainer):
+    Run.create(tmp_path, SETTINGS).save(trainer, 4)
+    run, state = Run.open(tmp_path), torch.get_rng_state()
+    torch.testing.assert_close(run.load_model().state_dict(), trainer.model.state_dict())
+    assert (run.settings, run.epoch) == (SETTINGS, 4) and torch.get_rng_state().equal(state)
+
+
+def test_the_loss_scale_is_restored(tmp_path):
+    first, second = (Trainer(SETTINGS.build(), device="cpu", precision=torch.float16) for _ in "ab")
+    first.scaler.load_state_dict(first.scaler.state_dict() | {"scale": 8.0})
+    Run.create(tmp_path, SETTINGS).save(first, 1)
+    Run.open(tmp_path).restore(second)
+    assert second.scaler.get_scale() == 8
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, trainer, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    run = Run.create(tmp_path, SETTINGS)
+    run.save(trainer, 1)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"No space.*checkpoint\.pt"):
+        run.save(trainer, 2)
+    assert Run.open(tmp_path).epoch == run.epoch == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.pt"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: state.update(version=2), "version 1, got 2"),
+        (lambda state: state.pop("optimizer"), "lacks.*optimizer"),
+        (lambda state: state["model"].pop("afe.fuse.key.weight"), r"(?s)Missing.*afe\.fuse\.key"),
+    ],
+)
+def test_a_damaged_checkpoint_is_named(tmp_path, trainer, damage, message):
+    Run.create(tmp_path, SETTINGS).save(trainer, 1)
+    state = torch.load(tmp_path / "checkpoint.pt")
+    damage(state)
+    torch.save(state, tmp_path / "checkpoint.pt")
+    with pytest.raises(ValueError, match=message):
+        Run.open(tmp_path).load_model()
+
+
+@pytest.mark.parametrize("options", [{"ablation": "sfp"}, {"wrt": "agw"}])
+def test_an_option_that_the_model_would_ignore_is_refused(options):
+    with pytest.raises(ValueError, match="for cri"):
+        RunSettings([1], "cri", **options)

@@ -1,0 +1,18 @@
+"""The reusable parts of a training loop: the step, the schedule, runs and several processes."""
+
+from vireid._distributed import World, gather, join_world
+from vireid.training.run import Run, RunSettings
+from vireid.training.schedule import rate_factor
+from vireid.training.trainer import Trainer, TrainingError, worth_compiling
+
+__all__ = [
+    "Run",
+    "RunSettings",
+    "Trainer",
+    "TrainingError",
+    "World",
+    "gather",
+    "join_world",
+    "rate_factor",
+    "worth_compiling",
+]
