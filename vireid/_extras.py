@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Iterable
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TypeVar
 
@@ -19,8 +20,10 @@ def require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def track(items: Iterable[Item], label: str, total: int, show: bool) -> Iterable[Item]:
-    """Wrap ``items`` in a progress bar if ``show`` is set."""
+def track(items: Iterable[Item], label: str, total: int, show: bool | None) -> Iterable[Item]:
+    """Wrap ``items`` in a progress bar; with None, only a long job, and only if tqdm is there."""
+    if show is None:
+        show = total > 1 and find_spec("tqdm") is not None
     if not show:
         return items
     return require("tqdm.auto", "progress").tqdm(items, desc=label, total=total, leave=False)

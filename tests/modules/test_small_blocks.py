@@ -13,7 +13,7 @@ def test_gem_equals_a_plain_loop(p):
     pooled = GeM(p)(maps)
     for b, c in itertools.product(range(2), range(3)):
         powers = [max(x, 0) ** p for x in maps[b, c].flatten().tolist()]
-        assert pooled[b, c].item() == pytest.approx((sum(powers) / 8 + 1e-12) ** (1 / p))
+        assert pooled[b, c].item() == pytest.approx(max(sum(powers) / 8, 1e-12) ** (1 / p))
     torch.testing.assert_close(GeM(p)(maps.flatten(2).mT), pooled)
 
 

@@ -39,7 +39,7 @@ class Dataset:
         train: Records to train on.
         test: Records to embed, once, for every protocol.
         protocol: Builds a :class:`~vireid.protocols.Protocol` whose indices refer to ``test``.
-            With no argument it gives the dataset's headline setting; each reader lists its keywords.
+            With no argument it gives the dataset's headline setting; see each reader's keywords.
     """
 
     name: str

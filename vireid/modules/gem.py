@@ -9,10 +9,10 @@ from vireid.modules._layout import as_map
 class GeM(nn.Module):
     r"""Generalised-mean pooling (ScRL, Eq. 1): ``(B, C, H, W)`` or ``(B, N, C)`` to ``(B, C)``.
 
-    .. math:: f_c = \Big(\frac1N \sum_n \max(x_{cn}, 0)^p + 10^{-12}\Big)^{1/p}
+    .. math:: f_c = \max\Big(\frac1N \sum_n \max(x_{cn}, 0)^p,\ 10^{-12}\Big)^{1/p}
 
-    This equals AGW's pooling after a ReLU. The clamp is ours: AFE's output can be negative, and the
-    root would then be NaN. The powers are taken in at least float32.
+    After a ReLU this is AGW's pooling. The inner clamp is ours: AFE's output can be negative, and
+    the root would then be NaN. The powers are taken in at least float32.
 
     Args:
         p: The fixed exponent. 1 is the mean; larger values approach the maximum.
@@ -33,7 +33,8 @@ class GeM(nn.Module):
         """Pool over positions."""
         maps = as_map("features", features).relu()
         powers = maps.to(torch.promote_types(maps.dtype, torch.float32)).pow(self.p)
-        pooled = (powers.mean((2, 3)) + 1e-12).pow(1 / self.p)
+        # A floor rather than AGW's added constant, which ONNX's optimiser would take for zero.
+        pooled = powers.mean((2, 3)).clamp(min=1e-12).pow(1 / self.p)
         return pooled.to(maps.dtype) if maps.is_floating_point() else pooled
 
     def extra_repr(self) -> str:

@@ -1,0 +1,278 @@
+"""From pictures to features, with a model's own preprocessing."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from vireid._checks import check_choice, check_count
+from vireid._distributed import current_world, default_device, gather
+from vireid._extras import require, track
+from vireid._files import StrPath, check_version
+from vireid._labels import as_modalities
+from vireid.data import Loader, Record, load_image, normalize
+from vireid.data.images import FILTERS
+from vireid.data.loader import check_image_size, in_background
+from vireid.features import FeatureSet
+from vireid.models import InferenceNetwork, ReIDModel, load_agw
+from vireid.models.inference import inference_copy
+from vireid.models.weights import load_strictly, read_weights
+from vireid.training import Run, RunSettings
+
+__all__ = ["Embedder", "load_embedder"]
+
+WEIGHTS_FORMAT_VERSION = 1
+Picture = StrPath | Image.Image | Tensor | np.ndarray
+Pixels = tuple[Tensor, Tensor | None, Tensor]  # uint8 images, uint8 shapes and the infrared mask
+
+
+class Embedder:
+    """A frozen model with its preprocessing. :func:`load_embedder` makes one from a run.
+
+    Args:
+        model: The trained model, which is copied.
+        image_size: The ``(height, width)`` that it was trained at.
+        resample: The filter that it was trained with, ``"lanczos"`` or ``"bilinear"``.
+        flip: Average each embedding with the mirrored image's, as CAJ does.
+        parts: The branches to use, by default the model's own.
+        device: By default the GPU, if there is one.
+        batch_size: Images at a time; by default 256 on a GPU and 32 on the CPU.
+
+    Attributes:
+        model: The copy, on the CPU, without classifiers or shape stream.
+        fingerprint: Names the weights and preprocessing; every result carries it.
+        settings: The run's settings, if it was loaded from one.
+
+    Example:
+        >>> from vireid.models import Baseline
+        >>> embedder = Embedder(Baseline(10, "resnet18"), (64, 32))
+        >>> embedder.embed([Image.new("L", (40, 90), 128)], "infrared").features.shape
+        (1, 512)
+    """
+
+    def __init__(
+        self,
+        model: ReIDModel,
+        image_size: tuple[int, int],
+        *,
+        resample: str = "lanczos",
+        flip: bool = False,
+        parts: Sequence[str] | None = None,
+        device: torch.device | str | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        check_image_size(image_size)
+        check_choice("resample", resample, FILTERS)
+        self.device = torch.device(device or default_device())
+        self.batch_size = (
+            (256 if self.device.type == "cuda" else 32) if batch_size is None else batch_size
+        )
+        check_count("batch_size", self.batch_size)
+        self.image_size = (int(image_size[0]), int(image_size[1]))
+        self.resample, self.flip = resample, flip
+        self.model = inference_copy(model, model.parts if parts is None else parts).cpu()
+        self.settings: RunSettings | None = None
+        self._network = InferenceNetwork(self.model, self.device)
+        digest = hashlib.sha256(json.dumps([self.image_size, resample, self.model.parts]).encode())
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.contiguous().numpy())
+        self.fingerprint = digest.hexdigest()[:16]
+
+    def embed(
+        self,
+        images: Picture | Iterable[Picture],
+        modality: str | Sequence[str],
+        *,
+        identities: Any = None,
+        cameras: Any = None,
+        progress: bool | None = None,
+    ) -> FeatureSet:
+        """Embed pictures of any size. A picture's feature does not depend on the others.
+
+        Args:
+            images: One or several paths, PIL images, ``(3, H, W)`` tensors or ``(H, W, 3)`` arrays,
+                or a batch of either. Pixels are RGB or grey, and uint8 or floats in [0, 1].
+            modality: ``"visible"`` or ``"infrared"``, for all or for each.
+            identities: Labels to keep with the features.
+            cameras: Likewise.
+            progress: Show a progress bar; by default for several batches, if tqdm is installed.
+        """
+        single = isinstance(images, str | os.PathLike | Image.Image) or getattr(
+            images, "ndim", 0
+        ) in (2, 3)
+        pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
+        if not pictures:
+            raise ValueError("images must hold at least one picture, got none")
+        if "shape" in self.model.parts:
+            raise ValueError("the shape branch needs shape maps: use embed_records")
+        each = [modality] * len(pictures) if isinstance(modality, str) else modality
+        modalities = as_modalities(each, len(pictures))
+        on_disk = all(isinstance(picture, str | os.PathLike) for picture in pictures)
+        # Built first, so that a bad label is refused before the long work.
+        labels = FeatureSet(
+            np.ones((len(pictures), 1)),
+            identities,
+            cameras,
+            modalities,
+            pictures if on_disk else None,
+        )
+
+        def decode(start: int) -> Pixels:
+            rows = slice(start, start + self.batch_size)
+            arrays = [
+                load_image(_openable(p), self.image_size, self.resample) for p in pictures[rows]
+            ]
+            pixels = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
+            return pixels, None, torch.from_numpy(modalities[rows] == "infrared")
+
+        starts = range(0, len(pictures), self.batch_size)
+        features = self._run(in_background(decode, starts, self.device), len(starts), progress)
+        return self._result(labels, features)
+
+    def embed_records(
+        self,
+        records: Sequence[Record],
+        *,
+        dataset: str | None = None,
+        sharded: bool = False,
+        progress: bool | None = None,
+    ) -> FeatureSet:
+        """Embed a dataset's images or tracklets, in order, with their labels.
+
+        Args:
+            records: Such as ``dataset.test``.
+            dataset: The name to keep with the features, which selects their protocol.
+            sharded: Split the work among ``torchrun``'s processes. All must call, and all get the
+                whole result.
+            progress: As for :meth:`embed`.
+        """
+        loader = Loader(
+            records,
+            self.image_size,
+            resample=self.resample,
+            shapes="shape" in self.model.parts,
+            device=self.device,
+            cache_bytes=0,
+        )
+        rank, size, _ = current_world() if sharded else (0, 1, None)
+        share = -(-len(records) // size)
+        rows = [(rank * share + row) % len(records) for row in range(share)]
+        step = max(1, self.batch_size // loader.frames)
+        batches = [rows[start : start + step] for start in range(0, share, step)]
+        pixels = (batch[:3] for batch in loader.batches(batches))
+        features = self._run(pixels, len(batches), progress if rank == 0 else False)
+        if sharded:
+            features = gather(features.to(self.device))[: len(records)].cpu()
+        cameras = [record.camera for record in records]
+        labels = FeatureSet(
+            features,
+            [record.identity for record in records],
+            None if None in cameras else cameras,
+            [record.modality for record in records],
+            [record.paths[0] for record in records],
+            dataset=dataset,
+        )
+        return self._result(labels, features)
+
+    def _run(self, batches: Iterable[Pixels], count: int, progress: bool | None) -> Tensor:
+        results = []
+        for images, shapes, infrared in track(batches, "Embedding", count, progress):
+            inputs = [normalize(x.to(self.device)) for x in (images, shapes) if x is not None]
+            infrared = infrared.to(self.device)
+            features = self._network(inputs[0], infrared, *inputs[1:])
+            if self.flip:
+                mirrored = [x.flip(-1) for x in inputs]
+                features = F.normalize(
+                    features + self._network(mirrored[0], infrared, *mirrored[1:])
+                )
+            results.append(features.cpu())
+        return torch.cat(results)
+
+    def _result(self, labels: FeatureSet, features: Tensor) -> FeatureSet:
+        if not (finite := features.isfinite().all(1)).all():
+            raise ValueError(
+                f"the model gave a NaN or infinite feature for item {finite.byte().argmin()}"
+            )
+        return replace(labels, features=features, model=self.fingerprint, flip=self.flip)
+
+
+def _openable(picture: Any) -> StrPath | Image.Image:
+    """An array or tensor as a PIL image, so that it is resized exactly as a file would be."""
+    if not isinstance(picture, Tensor | np.ndarray):
+        return picture
+    if isinstance(picture, Tensor):
+        tensor = picture.detach().cpu()
+        tensor = tensor.float() if tensor.is_floating_point() else tensor
+        pixels = (tensor.movedim(0, -1) if tensor.ndim == 3 else tensor).numpy()
+    else:
+        pixels = picture
+    if pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,)) or not pixels.size:
+        raise ValueError(
+            "images must hold (3, H, W) tensors or (H, W, 3) arrays, or grey ones; "
+            f"got a {type(picture).__name__} of shape {tuple(picture.shape)}"
+        )
+    if pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() <= 1:
+        pixels = (pixels.astype(np.float32) * 255).round().astype(np.uint8)
+    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+    if pixels.dtype != np.uint8 and (pixels.dtype != np.uint16 or pixels.ndim == 3):
+        raise ValueError(
+            "images must be uint8, grey uint16, or floats in [0, 1] that are not yet normalised; "
+            f"got {pixels.dtype} from {pixels.min():.3g} to {pixels.max():.3g}"
+        )
+    return Image.fromarray(np.ascontiguousarray(pixels))
+
+
+def load_embedder(path: StrPath, **options: Any) -> Embedder:
+    """Load a trained model with its preprocessing.
+
+    Args:
+        path: A run's folder, weights from :func:`~vireid.export.export_safetensors`, or an AGW or
+            CAJ checkpoint.
+        **options: ``flip``, ``parts``, ``device`` and ``batch_size``, as for :class:`Embedder`.
+
+    Example:
+        >>> from vireid.training import Trainer
+        >>> settings = RunSettings(["ann", "bob"], "cri", "resnet18", image_size=(64, 32))
+        >>> Run.create("trained", settings).save(Trainer(settings.build()), epoch=0)
+        >>> load_embedder("trained").image_size
+        (64, 32)
+    """
+    path = Path(path)
+    if path.suffix == ".safetensors":
+        settings, model = _load_exported(path)
+    elif path.is_file() and path.name != "checkpoint.pt":
+        return Embedder(load_agw(path), (288, 144), **options)
+    else:
+        run = Run.open(path.parent if path.is_file() else path)
+        settings = replace(
+            run.settings, recipe={**run.settings.recipe, "finished_epochs": run.epoch}
+        )
+        model = run.load_model()
+    embedder = Embedder(model, settings.image_size, resample=settings.resample, **options)
+    embedder.settings = settings
+    return embedder
+
+
+def _load_exported(path: Path) -> tuple[RunSettings, ReIDModel]:
+    state = read_weights(path)
+    with require("safetensors", "export").safe_open(path, "pt") as file:
+        header = json.loads((file.metadata() or {}).get("vireid", "{}"))
+    check_version(path, header.get("version"), WEIGHTS_FORMAT_VERSION)
+    if header["architecture"] is None:
+        raise ValueError(f"{path} holds a model that was not loaded from a run: build it yourself")
+    settings = RunSettings(
+        [], **header["architecture"], image_size=header["image_size"], resample=header["resample"]
+    )
+    with torch.random.fork_rng(devices=[]):
+        model = inference_copy(replace(settings, identities=[0]).build(), header["parts"])
+    load_strictly(model, state, path)
+    return settings, model

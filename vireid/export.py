@@ -1,0 +1,94 @@
+"""The inference network, for use without this library."""
+
+import json
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vireid._extras import require
+from vireid._files import StrPath, atomic_write
+from vireid.data.transforms import DEVIATION, MEAN, normalize
+from vireid.embedding import WEIGHTS_FORMAT_VERSION, Embedder
+from vireid.models.model import join
+
+__all__ = ["export_onnx", "export_safetensors"]
+
+
+def export_onnx(embedder: Embedder, path: StrPath) -> None:
+    """Write an ONNX model for any batch size and any mix of modalities.
+
+    Its inputs are ``images``, uint8 RGB ``(B, H, W, 3)`` at its size, and ``infrared``, ``(B,)``
+    bool. Normalisation, and the flip if it is on, are inside. Its output ``embeddings`` is
+    ``(B, D)`` float32 of unit length. The metadata key ``vireid`` holds the preprocessing as JSON.
+
+    Example:
+        >>> from vireid.models import CRI
+        >>> export_onnx(Embedder(CRI(10, "resnet18"), (64, 32)), "model.onnx")
+    """
+    require("onnxscript", "export")
+    header = _header(embedder)
+    images = torch.zeros(2, *embedder.image_size, 3, dtype=torch.uint8)
+    program = torch.onnx.export(
+        _FromPixels(embedder).eval(),
+        (images, torch.tensor([False, True])),
+        input_names=["images", "infrared"],
+        output_names=["embeddings"],
+        dynamic_shapes=({0: "batch"}, {0: torch.export.Dim.DYNAMIC}),
+        verbose=False,
+    )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # Stack traces, which hold the exporting machine's paths.
+    program.model.metadata_props["vireid"] = header
+    with atomic_write(path) as file:
+        file.write(program.model_proto.SerializeToString())
+
+
+def export_safetensors(embedder: Embedder, path: StrPath) -> None:
+    """Write the weights without the shape stream, classifiers or training identities.
+
+    :func:`~vireid.embedding.load_embedder` opens the file, with the same fingerprint, if the
+    embedder came from a run. The metadata is that of :func:`export_onnx`.
+
+    Example:
+        >>> from vireid.models import CRI
+        >>> export_safetensors(Embedder(CRI(10, "resnet18"), (64, 32)), "model.safetensors")
+    """
+    state = {name: tensor.contiguous() for name, tensor in embedder.model.state_dict().items()}
+    content = require("safetensors.torch", "export").save(state, {"vireid": _header(embedder)})
+    with atomic_write(path) as file:
+        file.write(content)
+
+
+def _header(embedder: Embedder) -> str:
+    if not isinstance(embedder, Embedder):
+        raise TypeError(f"embedder must be an Embedder, got {type(embedder).__name__}")
+    if "shape" in embedder.model.parts:
+        raise ValueError("embedder uses the shape branch, which is for training and not exported")
+    settings, names = embedder.settings, ("model", "backbone", "ablation")
+    header: dict[str, Any] = {
+        "version": WEIGHTS_FORMAT_VERSION,
+        "architecture": settings and {name: getattr(settings, name) for name in names},
+        "parts": embedder.model.parts,
+        "fingerprint": embedder.fingerprint,
+        "image_size": embedder.image_size,
+        "resample": embedder.resample,
+        "colour_order": "RGB",
+        "mean": MEAN,
+        "deviation": DEVIATION,
+        "flip": embedder.flip,
+    }
+    return json.dumps(header)
+
+
+class _FromPixels(nn.Module):
+    def __init__(self, embedder: Embedder) -> None:
+        super().__init__()
+        self.model, self.flip = embedder.model, embedder.flip
+
+    def forward(self, images: Tensor, infrared: Tensor) -> Tensor:
+        normalized = normalize(images.permute(0, 3, 1, 2))
+        views = [normalized, normalized.flip(-1)] if self.flip else [normalized]
+        embeddings = [join(self.model(view, infrared), self.model.parts) for view in views]
+        return nn.functional.normalize(torch.stack(embeddings).sum(0))
