@@ -3,6 +3,15 @@
 from vireid.evaluation._choose import choose_protocol
 from vireid.evaluation._report import Report, load_report
 from vireid.evaluation._score import score
-from vireid.evaluation._summary import Spread, Summary, summarize
+from vireid.evaluation._summary import Spread, Summary, save_reports, summarize
 
-__all__ = ["Report", "Spread", "Summary", "choose_protocol", "load_report", "score", "summarize"]
+__all__ = [
+    "Report",
+    "Spread",
+    "Summary",
+    "choose_protocol",
+    "load_report",
+    "save_reports",
+    "score",
+    "summarize",
+]

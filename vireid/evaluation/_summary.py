@@ -1,19 +1,20 @@
 """Mean and spread over several runs."""
 
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from vireid._files import StrPath, write_json
 from vireid.evaluation._report import FORMAT_VERSION, Report, as_json, headline, table
 from vireid.metrics import Scores
 
-__all__ = ["Spread", "Summary", "summarize"]
+__all__ = ["Spread", "Summary", "save_reports", "summarize"]
 
 REGDB_SPLITS = range(1, 11)
 MUST_AGREE = (
     *("dataset", "mode", "shots", "convention", "variant", "query"),
-    *("rule", "use_cameras", "trials", "flip", "rerank"),
+    *("rule", "use_cameras", "trials", "flip", "parts", "rerank"),
 )
 
 
@@ -145,3 +146,22 @@ def _missing(settings: list[dict[str, Any]], expected_runs: int | None) -> str |
     if expected_runs is not None and len(settings) < expected_runs:
         return f"{len(settings)} of {expected_runs} runs"
     return None
+
+
+def save_reports(
+    path: StrPath, reports: Sequence[Report], summaries: Sequence[Summary] = ()
+) -> None:
+    """Write one JSON file, atomically: a lone report as itself, or else lists of both kinds.
+
+    Example:
+        >>> import numpy as np
+        >>> reports = [Report(Scores(np.ones(20), ap, ap, 5, 0), None, {}) for ap in (0.7, 0.8)]
+        >>> save_reports("seeds.json", reports, [summarize(reports)])
+    """
+    if len(reports) == 1 and not summaries:
+        return reports[0].save(path)
+    lists = {
+        "reports": [report.to_dict() for report in reports],
+        "summaries": [summary.to_dict() for summary in summaries],
+    }
+    write_json(path, {"version": FORMAT_VERSION, **lists})

@@ -1,0 +1,164 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import ablation
+import evaluate
+import pytest
+import regdb
+import torch
+import train
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.data import trees
+from vireid.evaluation import load_report, score
+from vireid.features import load_features
+from vireid.training import Run, TrainingError
+
+pytestmark = pytest.mark.usefixtures("narrow_backbones")
+ROOT = Path(__file__).parents[2]
+SMALL = ["--weights=none", "--image-size", "32", "16"]
+SMALL += ["--identities=2", "--instances=2", "--steps-per-epoch=2"]
+on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="exact only on the CPU")
+
+
+def flags_for(folder, dataset="sysu", epochs=1):
+    images, shapes = getattr(trees, f"write_{dataset}")(folder / "my data")
+    data = ["--dataset", dataset, "--root", str(images), "--shapes", str(shapes)]
+    return [*SMALL, *data, "--epochs", str(epochs)]
+
+
+def in_own_process(*arguments, launcher=(), **variables):
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "examples")])
+    variables = {"OMP_NUM_THREADS": str(torch.get_num_threads()), "PYTHONPATH": paths, **variables}
+    command = [sys.executable, *launcher, str(ROOT / "tests/examples/narrow_train.py"), *arguments]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+def saved(run):
+    state = torch.load(Path(run, "checkpoint.pt"), weights_only=True)
+    return state["model"], state["optimizer"]["state"]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "model"),
+    [("sysu", "scrl"), ("regdb", "cri"), ("llcm", "baseline"), ("vcm", "scrl"), ("folder", "scrl")],
+)
+def test_each_layout_trains_and_evaluates(tmp_path, dataset, model):
+    run, flags = str(tmp_path / "run"), flags_for(tmp_path, dataset)
+    files = set((tmp_path / "my data").rglob("*"))
+    trained = train.main([*flags, "--model", model, "--output", run])
+    assert set((tmp_path / "my data").rglob("*")) == files
+    assert trained.reranked is None and trained.settings["training"]["model"] == model
+    assert load_report(f"{run}/report.json").plain.mean_ap == trained.plain.mean_ap
+    assert "loss/appearance_id" in EventAccumulator(f"{run}/tensorboard").Reload().Tags()["scalars"]
+
+    outputs = ["--json", f"{run}/hhcr.json", "--features", f"{run}/features.npz"]
+    (again,) = evaluate.main([run, "--rerank", "hhcr", *outputs])
+    stored = score(load_features(f"{run}/features.npz"))
+    assert again.plain.mean_ap == stored.plain.mean_ap == pytest.approx(trained.plain.mean_ap)
+    settings = json.loads(Path(run, "hhcr.json").read_text())["settings"]
+    assert settings["flip"] is False and "k6" in settings["rerank"]["chosen"][0]
+    assert len(evaluate.main([run, "--all"])) == (4 if dataset == "sysu" else 2)
+
+
+def test_the_defaults_are_the_papers():
+    names = ("image_size", "identities", "instances", "epochs", "warmup", "milestones", "rate")
+    scrl, cri = train.parse([]), train.parse(["--model", "cri"])
+    assert [getattr(scrl, name) for name in names] == [[384, 144], 8, 4, 120, 10, [40, 60], 3.5e-4]
+    assert [getattr(cri, name) for name in names] == [[288, 144], 10, 4, 160, 10, [80, 120], 3.5e-4]
+    assert scrl.weights == "timm/resnet50.tv_in1k" and train.parse(["--dataset=vcm"]).instances == 2
+
+
+@on_cpu
+@pytest.mark.parametrize("interruption", ["finished", "step 4", "save 1", "save 3"])
+def test_a_resumed_run_ends_with_the_same_weights(tmp_path, interruption):
+    flags, whole, cut = flags_for(tmp_path, epochs=3), str(tmp_path / "a"), str(tmp_path / "b")
+    train.main([*flags, "--output", whole])
+    if interruption == "finished":
+        train.main([*flags, "--epochs", "1", "--output", cut])
+        flags = ["--epochs", "3"]  # The run remembers the rest.
+    else:
+        assert in_own_process(*flags, "--output", cut, KILL_AT=interruption).returncode == 9
+    train.main([*flags, "--output", cut, "--resume"])
+    torch.testing.assert_close(saved(cut), saved(whole), atol=0, rtol=0)
+    assert not list(Path(cut).glob("*.partial"))
+
+
+def test_a_run_is_never_overwritten_or_resumed_as_something_else(tmp_path, capsys):
+    flags = [*flags_for(tmp_path), "--output", str(tmp_path / "run")]
+    train.main(flags)
+    before = (tmp_path / "run/checkpoint.pt").read_bytes()
+    with pytest.raises(FileExistsError, match="never overwrites"):
+        train.main(flags)
+    with pytest.raises(SystemExit):
+        train.main([*flags, "--resume", "--seed", "5"])
+    assert "seed 0, so it cannot resume with 5" in capsys.readouterr().err
+    assert (tmp_path / "run/checkpoint.pt").read_bytes() == before
+
+
+def test_a_collapsed_run_stops_and_keeps_its_last_good_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(train, "augment", lambda x, *_, **__: (torch.ones(x.shape), None))
+    with pytest.raises(TrainingError, match="collapsed"):
+        train.main([*flags_for(tmp_path), "--model", "cri", "--output", str(tmp_path / "run")])
+    assert Run.open(tmp_path / "run").epoch == 0
+
+
+def test_evaluation_refuses_what_it_cannot_honestly_score(tmp_path):
+    run = str(tmp_path / "run")
+    with pytest.raises(SystemExit, match=r"checkpoint\.pt"):
+        evaluate.run_command(lambda: evaluate.main([run]))
+    train.main([*flags_for(tmp_path, "regdb"), "--output", run])
+    with pytest.raises(ValueError, match=r"trained on \d test identities"):
+        evaluate.main([run, "--split", "2"])
+    with pytest.raises(ValueError, match="--mode does not apply to regdb"):
+        evaluate.main([run, "--mode", "indoor"])
+
+
+def test_each_hhcr_ablation_is_one_option(tmp_path):
+    run = str(tmp_path / "run")
+    train.main([*flags_for(tmp_path), "--output", run])
+    for part in ("heterogeneous", "homogeneous", "symmetric"):
+        (report,) = evaluate.main([run, "--rerank", "hhcr", "--without", part])
+        assert report.settings["rerank"]["options"][part] is False
+
+
+def test_regdb_trains_one_model_per_split(tmp_path, capsys):
+    regdb.main(
+        [*flags_for(tmp_path, "regdb"), "--splits", "1", "2", "--output", str(tmp_path / "r")]
+    )
+    content = json.loads((tmp_path / "r/report.json").read_text())
+    assert [report["settings"]["split"] for report in content["reports"]] == [1, 1, 2, 2]
+    assert [s["settings"]["query"] for s in content["summaries"]] == ["infrared", "visible"]
+    assert "2 of RegDB's 10 splits" in capsys.readouterr().out
+
+
+def test_the_ablation_prints_table_5(tmp_path, capsys):
+    output = ["--output", str(tmp_path / "table"), "--seeds", "0", "1", "--alone", "shape"]
+    ablation.main([*flags_for(tmp_path), *output])
+    rows = capsys.readouterr().out.splitlines()[-4:]
+    assert [row.split()[0] for row in rows] == ["Baseline", "+SFP", "+ISR", "+AFE"]
+    assert [row.count("±") for row in rows] == [3, 4, 4, 4]
+    assert Run.open(tmp_path / "table/sfp-isr-seed1").load_model().afe is None
+
+
+@on_cpu
+def test_torchrun_trains_and_scores_as_one_process_does(tmp_path):
+    launcher = [
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    run = str(tmp_path / "run")
+    result = in_own_process(
+        *flags_for(tmp_path), "--output", run, launcher=launcher, OMP_NUM_THREADS="1"
+    )
+    assert result.returncode == 0, result.stderr
+    shared, (alone,) = load_report(f"{run}/report.json"), evaluate.main([run])
+    assert shared.settings["training"]["processes"] == 2
+    assert shared.plain.mean_ap == pytest.approx(alone.plain.mean_ap)
+    assert shared.plain.cmc == pytest.approx(alone.plain.cmc)
