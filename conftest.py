@@ -1,4 +1,5 @@
 import doctest
+import importlib
 import os
 from pathlib import Path
 
@@ -27,3 +28,16 @@ def seeded_and_in_scratch_folder(request, tmp_path, monkeypatch):
     torch.manual_seed(0)
     if isinstance(getattr(request.node, "dtest", None), doctest.DocTest):
         monkeypatch.chdir(tmp_path)
+        _keep_public_names(request.node.dtest)
+
+
+def _keep_public_names(example):
+    """A docstring's example may assume its package's public names, and nothing else."""
+    if example.name.startswith("vireid."):
+        package = importlib.import_module(".".join(example.name.split(".")[:2]))
+        name = example.name.split(".")[-1]
+        own = {name: example.globs[name]} if name in example.globs else {}
+        example.globs.clear()
+        example.globs.update(
+            {name: getattr(package, name) for name in getattr(package, "__all__", ())} | own
+        )

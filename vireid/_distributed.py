@@ -55,6 +55,7 @@ def gather(tensor: Tensor) -> Tensor:
     If every rank computes the same loss from the result, the gradients that
     DistributedDataParallel averages equal those of one process with the whole batch.
 
+    >>> import torch
     >>> gather(torch.tensor([1, 2]))
     tensor([1, 2])
     """

@@ -53,6 +53,7 @@ class Embedder:
         settings: The run's settings, if it was loaded from one.
 
     Example:
+        >>> from PIL import Image
         >>> from vireid.models import Baseline
         >>> embedder = Embedder(Baseline(10, "resnet18"), (64, 32))
         >>> embedder.embed([Image.new("L", (40, 90), 128)], "infrared").features.shape
@@ -240,7 +241,7 @@ def load_embedder(path: StrPath, **options: Any) -> Embedder:
         **options: ``flip``, ``parts``, ``device`` and ``batch_size``, as for :class:`Embedder`.
 
     Example:
-        >>> from vireid.training import Trainer
+        >>> from vireid.training import Run, RunSettings, Trainer
         >>> settings = RunSettings(["ann", "bob"], "cri", "resnet18", image_size=(64, 32))
         >>> Run.create("trained", settings).save(Trainer(settings.build()), epoch=0)
         >>> load_embedder("trained").image_size

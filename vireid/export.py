@@ -23,6 +23,7 @@ def export_onnx(embedder: Embedder, path: StrPath) -> None:
     ``(B, D)`` float32 of unit length. The metadata key ``vireid`` holds the preprocessing as JSON.
 
     Example:
+        >>> from vireid.embedding import Embedder
         >>> from vireid.models import CRI
         >>> export_onnx(Embedder(CRI(10, "resnet18"), (64, 32)), "model.onnx")
     """
@@ -52,6 +53,7 @@ def export_safetensors(embedder: Embedder, path: StrPath) -> None:
     embedder came from a run. The metadata is that of :func:`export_onnx`.
 
     Example:
+        >>> from vireid.embedding import Embedder
         >>> from vireid.models import CRI
         >>> export_safetensors(Embedder(CRI(10, "resnet18"), (64, 32)), "model.safetensors")
     """

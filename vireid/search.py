@@ -45,6 +45,7 @@ class Gallery:
         device: Where the features are kept and searched; by default the CPU.
 
     Example:
+        >>> from vireid.features import FeatureSet
         >>> gallery = Gallery()
         >>> gallery.add(FeatureSet([[1.0, 0.0], [0.0, 1.0]], ["ann", "bob"]))
         >>> gallery.save("gallery.npz")
@@ -123,7 +124,7 @@ class Gallery:
         return self._view()[np.arange(self._size)]
 
     def save(self, path: StrPath) -> None:
-        """Write the gallery as a :doc:`feature file </feature_files>`, atomically."""
+        """Write the gallery as a :doc:`feature file </formats>`, atomically."""
         self._view().save(path)
 
     @classmethod

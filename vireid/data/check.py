@@ -96,6 +96,7 @@ def check_dataset(dataset: Dataset, *, progress: bool = False) -> DatasetReport:
         progress: Show a progress bar.
 
     Example:
+        >>> from pathlib import Path
         >>> record = Record((Path("gone.jpg"),), "Ana", "visible")
         >>> report = check_dataset(Dataset("mine", [record], [], protocol=None))
         >>> report.ok, [path.name for path in report.faults["missing images"]]

@@ -47,6 +47,8 @@ def load_image(
         ValueError: If it is truncated or is not a picture.
 
     Example:
+        >>> import numpy as np
+        >>> from PIL import Image
         >>> radiometric = np.array([[29500, 29600, 30010]], dtype=np.uint16)
         >>> Image.fromarray(radiometric).save("thermal.png")
         >>> load_image("thermal.png")[..., 0]

@@ -34,6 +34,8 @@ def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray
         ValueError: If it is truncated or is not a shape map.
 
     Example:
+        >>> import numpy as np
+        >>> from PIL import Image
         >>> Image.fromarray(np.array([[0, 5, 13]], dtype=np.uint8)).save("parts.png")
         >>> load_shape("parts.png")
         array([[  0, 255, 255]], dtype=uint8)

@@ -30,6 +30,7 @@ class Augmented(NamedTuple):
 def normalize(images: Tensor) -> Tensor:
     """uint8 ``(..., 3, H, W)`` RGB, or one grey channel, to ImageNet-normalised float32 RGB.
 
+    >>> import torch
     >>> normalize(torch.zeros(1, 3, 1, 1, dtype=torch.uint8)).flatten()
     tensor([-2.1179, -2.0357, -1.8044])
     """
@@ -66,6 +67,7 @@ def augment(
         generator: The source of randomness, on the images' device.
 
     Example:
+        >>> import torch
         >>> images, shapes = torch.randint(256, (8, 4, 64, 32), dtype=torch.uint8).split(3, dim=1)
         >>> augment(images, shapes).shapes.shape
         torch.Size([8, 3, 64, 32])

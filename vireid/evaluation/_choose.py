@@ -39,6 +39,7 @@ def choose_protocol(
             :func:`~vireid.protocols.llcm_protocol`; for other datasets, ``query``.
 
     Example:
+        >>> from vireid.features import FeatureSet
         >>> features = FeatureSet([[1.0], [1.0]], [6, 6], cameras=[1, 3], dataset="sysu")
         >>> choose_protocol(features, mode="indoor").settings
         {'dataset': 'sysu', 'mode': 'indoor', 'shots': 1, 'convention': 'seeded'}

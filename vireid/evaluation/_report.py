@@ -32,7 +32,7 @@ class Report:
     Attributes:
         plain: Scores of cosine distance, averaged over the trials, with the query counts summed.
         reranked: The same after re-ranking, or None if none was asked for.
-        settings: The protocol, rule, trials, flip and re-ranker, as in :doc:`/feature_files`.
+        settings: The protocol, rule, trials, flip and re-ranker, as in :doc:`/formats`.
 
     Example:
         >>> from vireid.evaluation import score
@@ -70,6 +70,8 @@ def load_report(path: StrPath) -> Report:
     """Open a file that :meth:`Report.save` wrote.
 
     Example:
+        >>> import numpy as np
+        >>> from vireid.metrics import Scores
         >>> Report(Scores(np.ones(20), 1.0, 1.0, 5, 0), None, {"split": 3}).save("report.json")
         >>> load_report("report.json").settings
         {'split': 3}

@@ -43,6 +43,7 @@ def score(
         device: Where to compute; by default the CPU.
 
     Example:
+        >>> from vireid.features import FeatureSet
         >>> features = FeatureSet(
         ...     [[1.0, 0.1], [0.1, 1.0], [1.0, 0.0], [0.0, 1.0]],
         ...     identities=["ann", "bob", "ann", "bob"],

@@ -79,6 +79,7 @@ def summarize(reports: Iterable[Report], *, expected_runs: int | None = None) ->
         expected_runs: Also label the summary partial if there are fewer reports than this.
 
     Example:
+        >>> from vireid.metrics import Scores
         >>> import numpy as np
         >>> reports = [
         ...     Report(Scores(np.ones(20), ap, ap, 5, 0), None, {"dataset": "regdb", "split": n})
@@ -154,6 +155,7 @@ def save_reports(
     """Write one JSON file, atomically: a lone report as itself, or else lists of both kinds.
 
     Example:
+        >>> from vireid.metrics import Scores
         >>> import numpy as np
         >>> reports = [Report(Scores(np.ones(20), ap, ap, 5, 0), None, {}) for ap in (0.7, 0.8)]
         >>> save_reports("seeds.json", reports, [summarize(reports)])

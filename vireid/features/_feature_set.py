@@ -78,7 +78,7 @@ class FeatureSet:
         return f"FeatureSet({len(self)} × {self.features.shape[1]}, with {known})"
 
     def save(self, path: StrPath) -> None:
-        """Write a :doc:`feature file </feature_files>`. A failed save leaves the old file whole."""
+        """Write a :doc:`feature file </formats>`. A failed save leaves the old file whole."""
         if os.fspath(path).lower().endswith(".mat"):
             raise ValueError(f"a feature file is a NumPy archive, not MATLAB's; name {path} .npz")
         with atomic_write(path) as file:

@@ -18,7 +18,7 @@ __all__ = ["load_features"]
 
 
 def load_features(path: StrPath, *, test_ids: Any = None) -> FeatureSet:
-    """Open a :doc:`feature file </feature_files>`, or a ``.mat`` file in a common layout.
+    """Open a :doc:`feature file </formats>`, or a ``.mat`` file in a common layout.
 
     Nothing is unpickled.
 

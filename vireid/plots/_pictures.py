@@ -50,6 +50,8 @@ def plot_ranking(
         rule: Hide the images that this rule of :func:`~vireid.metrics.evaluate` excludes.
 
     Example:
+        >>> import numpy as np
+        >>> from vireid.features import FeatureSet
         >>> from PIL import Image
         >>> Image.new("RGB", (32, 64), "grey").save("person.png")
         >>> people = FeatureSet(np.eye(3), ["ann", "bob", "ann"], paths=["person.png"] * 3)
@@ -93,6 +95,7 @@ def plot_activations(images: Sequence[Any], maps: Array | Mapping[str, Array]) -
         maps: (N, C, h, w) feature maps, or ``{title: maps}`` for a row each.
 
     Example:
+        >>> import torch
         >>> images, maps = torch.rand(2, 3, 64, 32), torch.rand(2, 16, 8, 4)
         >>> plot_activations(images, {"stage 4": maps}).savefig("activations.png")
     """

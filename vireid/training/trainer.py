@@ -39,6 +39,7 @@ class Trainer:
         compile: Compile the model and losses as one graph; see :func:`worth_compiling`.
 
     Example:
+        >>> import torch
         >>> from vireid.models import CRI
         >>> trainer, labels = Trainer(CRI(2, "resnet18")), torch.tensor([0, 0, 1, 1])
         >>> trainer.step(torch.randn(4, 3, 64, 32), labels == 0, labels)
@@ -177,6 +178,7 @@ def _best_precision(device: torch.device) -> torch.dtype:
 def worth_compiling(device: torch.device, steps: int) -> bool:
     """Whether ``steps`` more steps repay compiling: on a GPU, 6,000 or more, if a compiler works.
 
+    >>> import torch
     >>> worth_compiling(torch.device("cpu"), 100_000)
     False
     """
