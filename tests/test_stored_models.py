@@ -1,0 +1,39 @@
+"""Files written by released versions, which every later one must open. Never regenerate them."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tests.models.small import narrow_resnet
+from vireid.embedding import load_embedder
+from vireid.features import load_features
+from vireid.training import Run, Trainer
+
+FIXTURES = Path(__file__).parent / "fixtures"
+PICTURES = (np.arange(2 * 32 * 16 * 3) % 251).astype(np.uint8).reshape(2, 32, 16, 3)
+
+
+@pytest.fixture(autouse=True)
+def narrowest_backbone(monkeypatch):
+    monkeypatch.setattr("torchvision.models.get_model", lambda _: narrow_resnet(width=2))
+
+
+@pytest.mark.parametrize("name", ["run-v1", "weights-v1.safetensors"])
+def test_a_stored_model_gives_its_stored_features_and_fingerprint(name):
+    found = load_embedder(FIXTURES / name, device="cpu").embed(PICTURES, ["visible", "infrared"])
+    expected = load_features(FIXTURES / "run-v1/features.npz")
+    np.testing.assert_allclose(found.features, expected.features, atol=1e-4)
+    assert found.model == expected.model
+
+
+def test_a_stored_run_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # See narrow_resnet.
+    run = Run.open(shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"))
+    trainer, labels = Trainer(run.settings.build()), torch.tensor([0, 0, 1, 1])
+    run.restore(trainer)
+    trainer.step(torch.randn(4, 3, 32, 16), labels == 0, labels, torch.randn(4, 3, 32, 16))
+    assert (run.epoch, run.settings.identities) == (2, ["007", "Zoë"])
+    assert {state["step"].item() for state in trainer.optimizer.state.values()} == {21}
