@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from vireid.rerank._peers import aim, alpha_qe, camera_gnn, ecn, gnn
+from vireid.rerank._prepared import PreparedGallery
 from vireid.rerank._reciprocal import k_reciprocal
+from vireid.rerank._search import Matches
 from vireid.rerank._settings import HHCRSettings
-from vireid.rerank.hhcr import HHCRTrial, Matches, hhcr, hhcr_topk, hhcr_trials
+from vireid.rerank.hhcr import HHCRTrial, hhcr, hhcr_topk, hhcr_trials
 
 #: The re-rankers by name, for command lines.
 RERANKERS: dict[str, Callable[..., Any]] = {
@@ -28,6 +30,7 @@ __all__ = [
     "HHCRSettings",
     "HHCRTrial",
     "Matches",
+    "PreparedGallery",
     "aim",
     "alpha_qe",
     "camera_gnn",

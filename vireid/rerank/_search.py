@@ -2,12 +2,25 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from vireid._arrays import Array, same_kind
 from vireid.rerank._blocks import block_size, dot, empty, spans
+
+
+class Matches(NamedTuple):
+    """Each query's best gallery items, closest first.
+
+    Attributes:
+        distances: ``(Q, k)`` float32.
+        indices: ``(Q, k)`` int64 rows of the gallery.
+    """
+
+    distances: Any
+    indices: Any
 
 
 class Lists(NamedTuple):
@@ -26,6 +39,11 @@ class Lists(NamedTuple):
         """The same candidates, ranked by new scores."""
         scores, order = scores.sort(dim=1, descending=True, stable=True)
         return Lists(scores, self.indices.gather(1, order))
+
+    def as_matches(self, query: Array) -> Matches:
+        return Matches(
+            same_kind(1 - self.scores, query), same_kind(self.indices.contiguous(), query)
+        )
 
     @property
     def weights(self) -> Tensor:

@@ -122,17 +122,17 @@ def adapted(
 
 
 def _choose_k(settings: HHCRSettings, query_size: float, gallery_size: float) -> HHCRSettings:
-    k2 = settings.k2 or math.ceil(EB * query_size)
-    k5 = settings.k5 or math.ceil(EB * gallery_size)
-    edges = round(EA * (query_size + gallery_size))
+    k2 = settings.k2 or math.ceil(0.7 * query_size)
+    k5 = settings.k5 or math.ceil(0.7 * gallery_size)
+    edges = round(query_size + gallery_size)
     return replace(
         settings,
         k1=settings.k1 or edges,
         k2=k2,
-        k3=settings.k3 or math.ceil(EC * k2),
+        k3=settings.k3 or math.ceil(0.3 * k2),
         k4=settings.k4 or edges,
         k5=k5,
-        k6=settings.k6 or math.ceil(EC * k5),
+        k6=settings.k6 or math.ceil(0.3 * k5),
     )
 
 
@@ -151,12 +151,12 @@ def _refine(
         )
         return nuisance, forward, backward
     identities = len(gallery) / gallery_size
-    count = int(min(MOST_DIRECTIONS, gallery.features.shape[1] / 4, identities / IDR))
+    count = int(min(MOST_DIRECTIONS, gallery.features.shape[1] / 4, identities / 3))
     if count < 1 or max(query_size, gallery_size) < 1.5:
         return None, forward, backward
     lists = backward
     for _ in range(ROUNDS):
-        matches = lists.indices[:, : math.ceil(query_size * FR)]
+        matches = lists.indices[:, : math.ceil(0.7 * query_size)]
         nuisance = fit_nuisance(gallery.features, query.features, matches, count)
         query_lost, gallery_lost = nuisance.lost(query.features), nuisance.lost(gallery.features)
         lists = backward.reordered(rescore(backward, gallery_lost, query_lost))
@@ -193,7 +193,7 @@ def _pool_graphs(query: View, gallery: View, settings: HHCRSettings) -> tuple[Sp
         depth = max(edges, width)
         pool = merge(queries.first(depth), items.first(depth).shifted(offset), depth)
         links.append(Sparse.from_lists(pool.indices[:, :edges], total))
-        spreads.append(_weighted(pool.first(width), total))
+        spreads.append(weighted(pool.first(width), total))
     return Sparse.stack(links), spreads
 
 
@@ -201,7 +201,7 @@ def _symmetrised(links: Sparse, settings: HHCRSettings) -> Matrix:
     return links + links.T if settings.symmetric else links
 
 
-def _weighted(lists: Lists, width: int) -> Sparse:
+def weighted(lists: Lists, width: int) -> Sparse:
     return Sparse.from_lists(lists.indices, width, lists.weights)
 
 
@@ -213,8 +213,8 @@ def _filters(query: View, gallery: View, settings: HHCRSettings) -> Iterator[lis
     ):
         count = len(lists.scores)
         first, second = (
-            _weighted(lists.first(width), count),
-            _weighted(lists.first(expansion), count),
+            weighted(lists.first(width), count),
+            weighted(lists.first(expansion), count),
         )
         if not settings.homogeneous:
             yield []

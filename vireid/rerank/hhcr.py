@@ -20,24 +20,12 @@ from vireid.rerank._inputs import (
     matching_rows,
 )
 from vireid.rerank._result import distances
-from vireid.rerank._search import Tile, best_of
+from vireid.rerank._search import Matches, Tile, best_of
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank._sizes import DEPTH
 from vireid.rerank._stages import Side, adapted, defined
 
-__all__ = ["HHCRTrial", "Matches", "hhcr", "hhcr_topk", "hhcr_trials"]
-
-
-class Matches(NamedTuple):
-    """Each query's best gallery items, closest first.
-
-    Attributes:
-        distances: ``(Q, k)`` float32.
-        indices: ``(Q, k)`` int64 rows of the gallery.
-    """
-
-    distances: Any
-    indices: Any
+__all__ = ["HHCRTrial", "hhcr", "hhcr_topk", "hhcr_trials"]
 
 
 class HHCRTrial(NamedTuple):
@@ -178,8 +166,7 @@ def hhcr_topk(
     """
     check_counts(k=k)
     queries = _Queries(query, query_cameras, _settings(query_cameras, gallery_cameras, **options))
-    scores, indices = best_of(queries.similarities(gallery, gallery_cameras)[0], int(k))
-    return Matches(same_kind(1 - scores, query), same_kind(indices, query))
+    return best_of(queries.similarities(gallery, gallery_cameras)[0], int(k)).as_matches(query)
 
 
 def hhcr_trials(

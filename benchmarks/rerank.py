@@ -1,0 +1,148 @@
+"""Time and memory of re-ranking, beside the usual dense forms.
+
+Run: python benchmarks/rerank.py [ROW ...]
+
+Features are generated. "Clustered" ones have an identity, a camera-dependent pose and full-rank
+noise; "noisy" ones have identities that barely show; "structureless" ones are noise alone.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+
+import metrics
+import torch
+from rerank_baselines import cosine_search, dense_gnn, dense_k_reciprocal
+from timing import DEVICE, Timing, hardware, measure, peak_bytes
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from vireid.rerank import PreparedGallery, hhcr, hhcr_topk, hhcr_trials, k_reciprocal
+
+ON_GPU = DEVICE.type == "cuda"
+NOISE = {"clustered": 1.0, "noisy": 4.0, "structureless": 1e3}
+LINE = "{:52}{:>19}{:>9}{:>19}{:>9}{:>8}  {}"
+Work = Callable[[], object]
+
+
+def features(kind: str, identities: int, *sizes: int, width: int = 2048) -> list[Tensor]:
+    """One set of images for each size, all of the same people; the first is the queries."""
+    torch.manual_seed(0)
+    people, poses = (torch.randn(n, width, device=DEVICE) for n in (identities, 4 * identities))
+    sets = []
+    for index, size in enumerate(sizes):
+        ids = torch.randperm(size, device=DEVICE) % identities
+        walks = 4 * ids + 2 * (index > 0) + torch.randint(2, (size,), device=DEVICE)
+        rows = torch.randn(size, width, device=DEVICE).mul_(NOISE[kind])
+        sets.append(rows.add_(people[ids]).add_(poses[walks], alpha=0.7))
+    return sets
+
+
+def cost(work: Work) -> tuple[Timing, int]:
+    """Time and added memory. Work that takes many seconds runs only once."""
+    start = time.perf_counter()
+    memory = peak_bytes(work)
+    seconds = time.perf_counter() - start
+    if seconds > 10 and not ON_GPU:
+        return Timing(seconds, 0), memory
+    return measure(
+        work, repeats=1 if seconds > 3 else 25 if seconds < 0.1 else 3, warm_ups=0
+    ), memory
+
+
+def report(name: str, ours: Work, baseline: Work | None, target: str) -> None:
+    timing, memory = cost(ours)
+    cells = ["", "", ""]
+    if baseline:
+        try:
+            theirs, their_memory = cost(baseline)
+            ratio = theirs.median / timing.median
+            cells = [str(theirs), f"{their_memory / 1e9:.2f} GB", f"{ratio:.2f}×"]
+        except torch.OutOfMemoryError:
+            cells[0] = "does not fit"
+    print(LINE.format(name, str(timing), f"{memory / 1e9:.2f} GB", *cells, target), flush=True)
+
+
+def against_gnn(identities: int, queries: int, items: int, target: str, *kinds: str) -> None:
+    for kind in kinds or NOISE:
+        pair = features(kind, identities, queries, items)
+        goal = target if kind == "clustered" else "" if ON_GPU else "1×"
+        name = f"hhcr {queries:,} × {items:,}, {kind}"
+        report(name, partial(hhcr, *pair), partial(dense_gnn, *pair), goal)
+
+
+def sysu() -> None:
+    for items in (301, 3010):
+        against_gnn(96, 3803, items, "1×" if ON_GPU else "2×")
+
+
+def trials() -> None:
+    query, *galleries = features("clustered", 96, 3803, *[301] * 10)
+    report(
+        "hhcr_trials, ten of 3,803 × 301",
+        lambda: list(hhcr_trials(query, galleries)),
+        lambda: [dense_gnn(query, gallery) for gallery in galleries],
+        "2×" if ON_GPU else "5×",
+    )
+
+
+def market() -> None:
+    against_gnn(750, 3368, 15913, "2×" if ON_GPU else "4×")
+
+
+def large() -> None:
+    if ON_GPU:
+        against_gnn(2000, 10_000, 40_000, "5×", "clustered")
+    else:
+        pair = features("clustered", 2000, 10_000, 40_000)
+        report("hhcr 10,000 × 40,000, clustered", partial(hhcr, *pair), None, "must fit")
+
+
+def reciprocal() -> None:
+    pair = features("clustered", 96, 3803, 301)
+    ours, theirs = partial(k_reciprocal, *pair), partial(dense_k_reciprocal, *pair)
+    report("k_reciprocal 3,803 × 301", ours, theirs, "5×")
+
+
+def topk() -> None:
+    pair = features("clustered", 2000, 5000, 45_000)
+    report("hhcr_topk 5,000 × 45,000", partial(hhcr_topk, *pair, 100), None, "under 2 GB")
+    if ON_GPU:
+        pair = features("clustered", 50_000, 10_000, 1_000_000, width=512)
+        name = "hhcr_topk 10,000 × 1,000,000, width 512"
+        report(name, partial(hhcr_topk, *pair, 100), None, "under 60 s")
+
+
+def single() -> None:
+    query, gallery = features("clustered", 5000, 1, 100_000, width=256)
+    report(
+        "PreparedGallery, one query in 100,000, width 256",
+        partial(PreparedGallery(gallery).topk, query, 10),
+        partial(cosine_search, query, normalize(gallery), 10),
+        "0.5×",
+    )
+
+
+ROWS = {row.__name__: row for row in (sysu, trials, market, large, reciprocal, topk, single)}
+
+
+def main() -> None:
+    names = [*ROWS, "evaluate"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(names)}")
+    chosen = parser.parse_args().rows or names
+    if unknown := set(chosen) - set(names):
+        parser.error(f"unknown rows {sorted(unknown)}; choose from {', '.join(names)}")
+    print(f"Width 2,048 unless stated; ratio is baseline time over ours; {hardware()}")
+    print(LINE.format("work", "vireid", "memory", "baseline", "memory", "ratio", "target"))
+    for name, row in ROWS.items():
+        if name in chosen:
+            row()
+    if "evaluate" in chosen:
+        print()
+        metrics.main()
+
+
+if __name__ == "__main__":
+    main()
