@@ -48,3 +48,10 @@ def dot(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     if backend.matmul.fp32_precision in ("tf32", "bf16"):
         return out.copy_(left.double() @ right.double().T)
     return torch.mm(left, right.T, out=out)  # Autocast leaves calls with `out` alone.
+
+
+def pair_dots(left: Tensor, rows: Tensor, right: Tensor, columns: Tensor) -> Tensor:
+    """``left[rows[i]] @ right[columns[i]]`` for each i, without copying any row."""
+    # The gradient of embedding_bag's weights is this product, fused, on every device.
+    gradient = torch.ops.aten._embedding_bag_per_sample_weights_backward
+    return gradient(left, right, columns, rows.new_zeros(len(left)), rows, 0)

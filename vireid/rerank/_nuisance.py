@@ -24,12 +24,11 @@ class Nuisance(NamedTuple):
         """Coordinates whose products are what damping takes from a similarity."""
         return dot(features, self.directions) * self.losses.sqrt()
 
-    def damp_(self, features: Tensor, times: int) -> Tensor:
-        """Damp ``features`` in place. Twice on one side of a product equals once on each."""
-        removed = self.directions * (1 - (1 - self.losses[:, None]) ** (times / 2))
+    def damp_(self, features: Tensor, lost: Tensor) -> None:
+        """Change one side in place, so that plain products with the other side are damped ones."""
+        removed = self.directions.T * self.losses.sqrt()
         for span in row_spans(len(features), features.shape[1], features.device):
-            features[span] -= dot(dot(features[span], self.directions), removed.T)
-        return features
+            features[span] -= dot(lost[span], removed)
 
 
 def fit_nuisance(items: Tensor, others: Tensor, matches: Tensor, count: int) -> Nuisance:
@@ -50,10 +49,7 @@ def fit_nuisance(items: Tensor, others: Tensor, matches: Tensor, count: int) -> 
 
 def rescore(lists: Lists, rows_lost: Tensor, candidates_lost: Tensor) -> Tensor:
     """The cosines in ``lists`` after damping, without another search."""
-    scores = lists.scores.clone()
-    for span in row_spans(len(scores), scores.shape[1] * rows_lost.shape[1], scores.device):
-        gathered = torch.nn.functional.embedding(lists.indices[span], candidates_lost)
-        scores[span] -= gathered.mul_(rows_lost[span, None]).sum(dim=2)
+    scores = lists.scores - lists.products(rows_lost, candidates_lost)
     row_scales, scales = (
         (1 - lost.square().sum(dim=1)).clamp_min(1e-6).rsqrt()
         for lost in (rows_lost, candidates_lost)

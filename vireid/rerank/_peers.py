@@ -48,7 +48,7 @@ def gnn(query: Array, gallery: Array, *, k1: int = 26, k2: int = 7, lam: float =
     for _ in range(2 if k2 > 1 else 0):
         graph = (spread @ (graph + graph.T)).with_unit_lengths()
     sides = pool[:count], pool[count:]
-    return same_kind(distances(blend(_across(graph, count), *sides, float(lam)), *sides), query)
+    return same_kind(distances(blend(_across(graph, count), sides, float(lam)), *sides), query)
 
 
 def camera_gnn(
@@ -182,7 +182,7 @@ def aim(query: Array, gallery: Array, *, k1: int = 8, k2: int = 2) -> Any:
     )
     means = Sparse.from_lists(within.indices[:, : min(k1, k2)], len(items))
     graph = votes.with_unit_lengths() @ (means @ affinities).with_unit_lengths().T
-    result = distances(blend(graph, queries, items, 0.5), queries, items, origin=0)
+    result = distances(blend(graph, (queries, items), 0.5), queries, items, origin=0)
     return same_kind(result.mul_(2), query)
 
 

@@ -13,8 +13,9 @@ from vireid.rerank._centring import Groups, centre_, choose_offsets, normalize_
 from vireid.rerank._inputs import camera_codes, check_counts, check_result_fits, matching_rows
 from vireid.rerank._result import distances
 from vireid.rerank._search import Matches, Tile, best_of
+from vireid.rerank._side import Side
 from vireid.rerank._sizes import DEPTH
-from vireid.rerank._stages import Side, weighted
+from vireid.rerank._stages import averaging, filter_
 
 UNFILTERED_SHARE = 0.1
 COMPANION_BONUS = 0.2
@@ -57,12 +58,9 @@ class PreparedGallery:
         centre_(features, choose_offsets(groups, groups)[1], side.cameras)
         size = side.drop.rank if side.drop.rank * FEWEST_IDENTITIES <= len(side) else 1.0
         width = round(0.9 * size)
-        filtered = features
-        for k in (width, math.ceil(0.4 * width)):
-            step = weighted(side.filter_lists.first(k), len(side))
-            filtered = step.with_unit_sums().apply(filtered)
+        filtered = filter_(features.clone(), averaging(side.lists, width, math.ceil(0.4 * width)))
         self._features = normalize_(filtered).lerp_(features, UNFILTERED_SHARE)
-        companions = side.filter_lists.first(round(size))
+        companions = side.lists.first(round(size))
         self._companions = companions.indices.clone()
         self._bonuses = COMPANION_BONUS * companions.weights
         self.images_per_identity = round(size, 1)

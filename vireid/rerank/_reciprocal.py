@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from vireid._arrays import Array, same_kind
-from vireid.rerank._blocks import block_size, dot, row_spans, spans
+from vireid.rerank._blocks import block_size, dot, pair_dots, row_spans, spans
 from vireid.rerank._graph import Sparse
 from vireid.rerank._inputs import check_counts, check_number, unit_pool
 from vireid.rerank._result import distances
-from vireid.rerank._search import Best, Lists, Tile, tiles_within
+from vireid.rerank._search import Best, Tile, tiles_within
 
 
 def k_reciprocal(
@@ -51,12 +51,12 @@ def k_reciprocal(
     check_number("lam", lam, 0, 1)
     pool, count = unit_pool(query, gallery)
     lists, farthest = _search(pool, count if query_only else len(pool), max(k1 + 1, k2))
-    rows, columns = _expanded_sets(lists.indices, k1)
-    squared = 2 - 2 * _similarities(pool, lists, rows, columns)
+    rows, columns = _expanded_sets(lists, k1)
+    squared = 2 - 2 * pair_dots(pool, rows, pool, columns)
     weights = (-squared / farthest[rows]).exp()
     sets = Sparse.from_entries(rows, columns, weights, (len(pool), len(pool))).with_unit_sums()
     if k2 > 1:
-        means = Sparse.from_lists(lists.indices[:, :k2], len(pool)).with_unit_sums()
+        means = Sparse.from_lists(lists[:, :k2], len(pool)).with_unit_sums()
         sets = Sparse.stack(list(means.product_rows(sets)))
     queries, items = pool[:count], pool[count:]
 
@@ -69,14 +69,14 @@ def k_reciprocal(
     return same_kind(distances(similarities(), queries, items, origin=0), query)
 
 
-def _search(pool: Tensor, candidates: int, k: int) -> tuple[Lists, Tensor]:
+def _search(pool: Tensor, candidates: int, k: int) -> tuple[Tensor, Tensor]:
     """Lists drawn from the first ``candidates`` items, and each row's largest squared distance."""
     best, lowest = Best(k), pool.new_ones(len(pool))
     for rows, columns, values in tiles_within(pool):
         lowest[rows] = lowest[rows].minimum(values.amin(dim=1))
         if columns.start < candidates:
             best.add(Tile(rows, columns, values[:, : candidates - columns.start]))
-    return best.lists(), (2 - 2 * lowest).clamp_min(1e-6)
+    return best.lists().indices, (2 - 2 * lowest).clamp_min(1e-6)
 
 
 def _reciprocal(lists: Tensor) -> Tensor:
@@ -103,20 +103,6 @@ def _expanded_sets(lists: Tensor, k: int) -> tuple[Tensor, Tensor]:
         rows, places = (members >= 0).nonzero(as_tuple=True)
         keys.append(((rows + span.start) * len(full) + members[rows, places]).unique())
     return torch.cat(keys) // len(full), torch.cat(keys) % len(full)
-
-
-def _similarities(pool: Tensor, lists: Lists, rows: Tensor, columns: Tensor) -> Tensor:
-    """The cosine of each pair, read from the lists where they hold it."""
-    result = pool.new_empty(len(rows))
-    for span in row_spans(len(rows), lists.indices.shape[1], pool.device):
-        listed, places = (lists.indices[rows[span]] == columns[span, None]).max(dim=1)
-        result[span] = lists.scores[rows[span], places].clamp_max(1).where(listed, torch.nan)
-    missing = result.isnan().nonzero()[:, 0]
-    for span in row_spans(len(missing), pool.shape[1], pool.device):
-        pairs = missing[span]
-        left, right = pool.index_select(0, rows[pairs]), pool.index_select(0, columns[pairs])
-        result[pairs] = left.mul_(right).sum(dim=1)
-    return result
 
 
 def _overlaps(queries: Sparse, items: Sparse) -> Iterator[Tile]:

@@ -25,10 +25,13 @@ def cosines(tile: Tile, query: Tensor, gallery: Tensor) -> Tensor:
     return dot(left, right) if tile.values.is_contiguous() else dot(right, left).T
 
 
-def blend(graph: Matrix, query: Tensor, gallery: Tensor, lam: float) -> Iterator[Tile]:
-    """``(1 - lam) * graph + lam * query @ gallery.T``."""
+def blend(graph: Matrix, plain: Tensor | tuple[Tensor, Tensor], lam: float) -> Iterator[Tile]:
+    """``(1 - lam) * graph + lam * plain``; ``plain`` is a matrix, or the features that give it."""
     for tile in graph_tiles(graph):
-        tile.values.lerp_(cosines(tile, query, gallery), lam)
+        part = (
+            plain[tile.rows, tile.columns] if isinstance(plain, Tensor) else cosines(tile, *plain)
+        )
+        tile.values.lerp_(part, lam)
         yield tile
 
 

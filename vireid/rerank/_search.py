@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vireid._arrays import Array, same_kind
-from vireid.rerank._blocks import block_size, dot, empty, spans
+from vireid.rerank._blocks import block_size, dot, empty, pair_dots, spans
 
 
 class Matches(NamedTuple):
@@ -39,6 +39,13 @@ class Lists(NamedTuple):
         """The same candidates, ranked by new scores."""
         scores, order = scores.sort(dim=1, descending=True, stable=True)
         return Lists(scores, self.indices.gather(1, order))
+
+    def products(self, rows: Tensor, candidates: Tensor) -> Tensor:
+        """The product of each row's features with those of the candidates in its list."""
+        owners = torch.arange(len(rows), device=rows.device).repeat_interleave(
+            self.indices.shape[1]
+        )
+        return pair_dots(rows, owners, candidates, self.indices.flatten()).view(self.indices.shape)
 
     def as_matches(self, query: Array) -> Matches:
         return Matches(
@@ -148,13 +155,14 @@ def search_within(items: Tensor, k: int) -> Lists:
     return best_of(tiles_within(items), k)
 
 
-def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists]:
-    """The ``k`` nearest of ``right`` for each of ``left``, and the reverse."""
+def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists, Tensor | None]:
+    """The ``k`` nearest each way, and all the similarities if they came in one tile."""
     forward, backward = Best(k), Best(k)
     for tile in tiles_across(left, right):
         forward.add(tile)
         backward.add(tile.T)
-    return forward.lists(), backward.lists()
+    whole = tile.values if tile.values.shape == (len(left), len(right)) else None
+    return forward.lists(), backward.lists(), whole
 
 
 def _tile_spans(items: Tensor) -> list[slice]:

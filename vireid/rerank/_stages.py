@@ -1,59 +1,30 @@
 """HHCR's two stages, as defined and as adapted to the data."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vireid.rerank._blocks import column_spans, dot
 from vireid.rerank._centring import normalize_
 from vireid.rerank._graph import Matrix, Sparse
 from vireid.rerank._nuisance import MOST_DIRECTIONS, Nuisance, fit_nuisance, rescore
 from vireid.rerank._result import blend
-from vireid.rerank._search import Lists, Tile, merge, search_across, search_within
+from vireid.rerank._search import Lists, Tile, merge, search_across
 from vireid.rerank._settings import HHCRSettings
-from vireid.rerank._sizes import Drop, find_drop, identity_size, sample
+from vireid.rerank._side import Side, closeness, without_hubs
+from vireid.rerank._sizes import find_drop, identity_size
 
 CROSS_CAMERA_WEIGHT = 3.0
-HUB_PENALTY = 0.6
 GAP_CLOSED = 0.3
 ROUNDS = 2
 EA, EB, EC, FR, IDR = 0.85, 0.6, 0.4, 0.5, 3
 # Beyond this many columns, measuring the rows of an unevaluated graph exactly is too slow.
 EXACT_LENGTH_LIMIT = 2**15
 SKETCH_WIDTH = 2**12
-
-
-@dataclass(frozen=True, eq=False)
-class Side:
-    """The queries or the gallery, with all that does not depend on the other side."""
-
-    features: Tensor
-    cameras: Tensor
-    depth: int
-
-    def __len__(self) -> int:
-        return len(self.features)
-
-    @cached_property
-    def lists(self) -> Lists:
-        return search_within(self.features, self.depth)
-
-    @cached_property
-    def probes(self) -> Tensor:
-        return self.features[sample(self.features, 128)]
-
-    @cached_property
-    def drop(self) -> Drop:
-        return find_drop(self.lists.scores, self.probes, self.probes, len(self), own=1)
-
-    @cached_property
-    def filter_lists(self) -> Lists:
-        """The side's own lists, with hubs marked down."""
-        return _without_hubs(self.lists, _closeness(self.lists, self.drop.rank, own=1))
 
 
 class View(NamedTuple):
@@ -65,25 +36,29 @@ class View(NamedTuple):
 
 def defined(query: Side, gallery: Side, settings: HHCRSettings) -> Iterator[Tile]:
     """The similarities of Eq. 19, with nothing added."""
-    forward, backward = search_across(query.features, gallery.features, query.depth)
-    views = View(query.lists, forward), View(gallery.lists, backward)
-    links, spreads = _pool_graphs(*views, settings)
-    links = _symmetrised(links, settings)
-    graphs, features = [], []
-    for side, spread, steps in zip(
-        (query, gallery), spreads, _filters(*views, settings), strict=True
-    ):
-        graph, filtered = _filtered((spread @ links).with_unit_lengths(), side.features, steps)
-        graphs.append(graph.with_unit_lengths() if steps else graph)
-        features.append(normalize_(filtered))
-    return blend(graphs[0] @ graphs[1].T, features[0], features[1], settings.lam)
+    forward, backward, _ = search_across(query.features, gallery.features, query.depth)
+    views = View(query.exact_lists, forward), View(gallery.exact_lists, backward)
+    links, spreads = _pool_graphs(views, settings)
+    both_ways = _symmetrised(links, settings)
+    filters = _filters(views, settings)
+    left, right = (
+        _filtered((spread @ both_ways).with_unit_lengths(), steps)
+        for spread, steps in zip(spreads, filters, strict=True)
+    )
+    if settings.homogeneous:
+        left, right = left.with_unit_lengths(), right.with_unit_lengths()
+    features = (
+        normalize_(filter_(query.features.clone(), filters[0])),
+        normalize_(filter_(gallery.features, filters[1])),
+    )
+    return blend(left @ right.T, features, settings.lam)
 
 
 def adapted(
     query: Side, gallery: Side, settings: HHCRSettings
 ) -> tuple[Iterator[Tile], HHCRSettings]:
     """The same two stages on corrected lists, with every k of 0 chosen from the data."""
-    forward, backward = search_across(query.features, gallery.features, query.depth)
+    forward, backward, whole = search_across(query.features, gallery.features, query.depth)
     query_size, gallery_size = (
         identity_size(side.drop, find_drop(into.scores, other.probes, side.probes, len(side), 0))
         for side, other, into in ((query, gallery, backward), (gallery, query, forward))
@@ -96,29 +71,44 @@ def adapted(
         images_per_identity=(round(query_size, 1), round(gallery_size, 1)),
         damped_directions=len(nuisance.directions) if nuisance else 0,
     )
-    closeness = _closeness(forward, gallery_size), _closeness(backward, query_size)
-    views = (
-        _view(query, _without_hubs(forward, closeness[1]), closeness[0]),
-        _view(gallery, _without_hubs(backward, closeness[0]), closeness[1]),
-    )
-    links, spreads = _pool_graphs(*views, settings)
+    views = _corrected_views((query, gallery), (forward, backward), (query_size, gallery_size))
+    links, spreads = _pool_graphs(views, settings)
     cameras = torch.cat([query.cameras, -1 - gallery.cameras])
     crossing = cameras[links.rows] != cameras[links.columns]
     links = links.with_values(links.values.masked_fill(crossing, CROSS_CAMERA_WEIGHT))
     unit_links = _symmetrised(links, settings).with_unit_lengths()
-    (query_graph, query_features), (gallery_graph, gallery_features) = (
-        _filtered(spread.with_unit_sums() @ unit_links, side.features, steps)
-        for side, spread, steps in zip(
-            (query, gallery), spreads, _filters(*views, settings), strict=True
-        )
+    filters = _filters(views, settings)
+    left, right = (
+        _filtered(spread.with_unit_sums() @ unit_links, steps)
+        for spread, steps in zip(spreads, filters, strict=True)
     )
     # A query's length scales its whole row, so only the gallery's lengths are worth their cost.
+    graph = left @ _with_near_unit_lengths(right).T
+    plain = _feature_term(query.features, gallery.features, whole, filters, nuisance)
+    return blend(graph, plain, settings.lam), settings
+
+
+def _feature_term(
+    query: Tensor,
+    gallery: Tensor,
+    similarities: Tensor | None,
+    filters: list[list[Sparse]],
+    nuisance: Nuisance | None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The products of the filtered, damped features. It overwrites the gallery's."""
+    filtered = filter_(gallery, filters[1])
+    lost = nuisance.lost(filtered) if nuisance else filtered[:, :0]
+    squares = [torch.linalg.vector_norm(part, dim=1).square() for part in (filtered, lost)]
+    scales = (squares[0] - squares[1]).clamp_min(1e-12).rsqrt()
+    if similarities is None:
+        if nuisance:
+            nuisance.damp_(filtered, lost)
+        return filter_(query.clone(), filters[0]), filtered.mul_(scales[:, None])
+    # Filters are linear, so they can act on the search's similarities and save a product.
+    filter_(similarities.T, filters[1])
     if nuisance:
-        nuisance.damp_(normalize_(nuisance.damp_(gallery_features, 1)), 1)
-    else:
-        normalize_(gallery_features)
-    graph = query_graph @ _with_near_unit_lengths(gallery_graph).T
-    return blend(graph, query_features, gallery_features, settings.lam), settings
+        similarities -= dot(nuisance.lost(query), lost)
+    return filter_(similarities.mul_(scales), filters[0])
 
 
 def _choose_k(settings: HHCRSettings, query_size: float, gallery_size: float) -> HHCRSettings:
@@ -163,26 +153,23 @@ def _refine(
     return nuisance, forward.reordered(rescore(forward, query_lost, gallery_lost)), lists
 
 
-def _closeness(lists: Lists, size: float, own: int = 0) -> Tensor:
-    """Each row's mean similarity to its likely matches."""
-    return lists.scores[:, own : own + math.ceil(size)].mean(dim=1).nan_to_num()
+def _corrected_views(
+    sides: tuple[Side, Side], across: tuple[Lists, Lists], sizes: tuple[float, float]
+) -> list[View]:
+    """Mark hubs down, and narrow the modality gap so that the pool's lists reach across it."""
+    close = [closeness(lists, size) for lists, size in zip(across, sizes[::-1], strict=True)]
+    # A side full of distractors is far from the other for a different reason.
+    gap = torch.minimum(*(side.closeness.mean() - close[i].mean() for i, side in enumerate(sides)))
+    views = []
+    for side, lists, candidates in zip(sides, across, close[::-1], strict=True):
+        scores, indices = without_hubs(lists, candidates)
+        views.append(View(side.lists, Lists(scores + GAP_CLOSED * gap.clamp_min(0), indices)))
+    return views
 
 
-def _without_hubs(lists: Lists, closeness: Tensor) -> Lists:
-    """Mark down the candidates that are close to everything."""
-    return lists.reordered(
-        lists.scores - HUB_PENALTY * (closeness - closeness.mean())[lists.indices]
-    )
-
-
-def _view(side: Side, across: Lists, closeness: Tensor) -> View:
-    """Narrow the modality gap, or the pool's lists would hardly reach the other side."""
-    gap = _closeness(side.lists, side.drop.rank, own=1).mean() - closeness.mean()
-    return View(side.filter_lists, Lists(across.scores + GAP_CLOSED * gap, across.indices))
-
-
-def _pool_graphs(query: View, gallery: View, settings: HHCRSettings) -> tuple[Sparse, list[Sparse]]:
+def _pool_graphs(views: Sequence[View], settings: HHCRSettings) -> tuple[Sparse, list[Sparse]]:
     """A, and the query and gallery rows of P."""
+    query, gallery = views
     offset = len(query.within.scores)
     total = offset + len(gallery.within.scores)
     links, spreads = [], []
@@ -193,7 +180,7 @@ def _pool_graphs(query: View, gallery: View, settings: HHCRSettings) -> tuple[Sp
         depth = max(edges, width)
         pool = merge(queries.first(depth), items.first(depth).shifted(offset), depth)
         links.append(Sparse.from_lists(pool.indices[:, :edges], total))
-        spreads.append(weighted(pool.first(width), total))
+        spreads.append(_weighted(pool.first(width), total))
     return Sparse.stack(links), spreads
 
 
@@ -201,33 +188,46 @@ def _symmetrised(links: Sparse, settings: HHCRSettings) -> Matrix:
     return links + links.T if settings.symmetric else links
 
 
-def weighted(lists: Lists, width: int) -> Sparse:
+def _weighted(lists: Lists, width: int) -> Sparse:
     return Sparse.from_lists(lists.indices, width, lists.weights)
 
 
-def _filters(query: View, gallery: View, settings: HHCRSettings) -> Iterator[list[Matrix]]:
+def _filters(views: Sequence[View], settings: HHCRSettings) -> list[list[Sparse]]:
     """For each side, the factors of its filter in the order in which they act: B, then V."""
-    for lists, width, expansion in (
-        (query.within, settings.k2, settings.k3),
-        (gallery.within, settings.k5, settings.k6),
-    ):
-        count = len(lists.scores)
-        first, second = (
-            weighted(lists.first(width), count),
-            weighted(lists.first(expansion), count),
-        )
-        if not settings.homogeneous:
-            yield []
-        elif settings.adapted:
-            yield [first.with_unit_sums(), second.with_unit_sums()]
-        else:
-            yield [first.with_values(torch.ones_like(first.values)), second]
+    if not settings.homogeneous:
+        return [[], []]
+    query, gallery = views
+    widths = (query.within, settings.k2, settings.k3), (gallery.within, settings.k5, settings.k6)
+    if settings.adapted:
+        return [averaging(lists, *ks) for lists, *ks in widths]
+    return [
+        [
+            Sparse.from_lists(lists.indices[:, :width], len(lists.indices)),
+            _weighted(lists.first(expansion), len(lists.indices)),
+        ]
+        for lists, width, expansion in widths
+    ]
 
 
-def _filtered(graph: Matrix, features: Tensor, steps: list[Matrix]) -> tuple[Matrix, Tensor]:
+def averaging(lists: Lists, *widths: int) -> list[Sparse]:
+    """A filter whose steps each take a similarity-weighted mean of the nearest items."""
+    return [_weighted(lists.first(k), len(lists.indices)).with_unit_sums() for k in widths if k > 1]
+
+
+def _filtered(graph: Matrix, steps: list[Sparse]) -> Matrix:
     for step in steps:
-        graph, features = step @ graph, step.apply(features)
-    return graph, features if steps else features.clone()
+        graph = step @ graph
+    return graph
+
+
+def filter_(values: Tensor, steps: list[Sparse]) -> Tensor:
+    """Apply a filter to the rows of ``values``, in place."""
+    for span in column_spans(len(values), values.shape[1], values.device) if steps else ():
+        block = values[:, span].contiguous()
+        for step in steps:
+            block = step.apply(block)
+        values[:, span] = block
+    return values
 
 
 def _with_near_unit_lengths(graph: Matrix) -> Matrix:

@@ -22,8 +22,9 @@ from vireid.rerank._inputs import (
 from vireid.rerank._result import distances
 from vireid.rerank._search import Matches, Tile, best_of
 from vireid.rerank._settings import HHCRSettings
+from vireid.rerank._side import Side
 from vireid.rerank._sizes import DEPTH
-from vireid.rerank._stages import Side, adapted, defined
+from vireid.rerank._stages import adapted, defined
 
 __all__ = ["HHCRTrial", "hhcr", "hhcr_topk", "hhcr_trials"]
 
