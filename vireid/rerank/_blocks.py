@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-CPU_BLOCK = 2**24
+BLOCK = {"cpu": 2**24, "cuda": 2**28}
 
 
 def block_size(device: torch.device) -> int:
     """How many float32 values one block of work may hold."""
     if device.type == "cuda":
-        return min(2**28, torch.cuda.get_device_properties(device).total_memory // 128)
-    return CPU_BLOCK
+        return min(BLOCK["cuda"], torch.cuda.get_device_properties(device).total_memory // 128)
+    return BLOCK["cpu"]
 
 
 def spans(length: int, step: int) -> Iterator[slice]:

@@ -7,13 +7,16 @@ from torch import Tensor
 
 from vireid.rerank._blocks import row_spans
 from vireid.rerank._graph import Sparse
+from vireid.rerank._search import best_of, tiles_across
 
 Centre = Literal["none", "own mean", "camera means", "other side's mean"]
 
 # The mean of a few people is their identity, and must stay. Such a group is small, or varies
-# less than the other groups do.
+# less than the others do.
 FEWEST_ROWS = 48
-LEAST_RELATIVE_VARIANCE = 0.8
+LEAST_RELATIVE_VARIANCE = 0.9
+# The squared mean of the centred unit features of n people is about 1 / n.
+MOST_CONCENTRATION = 0.1
 
 
 class Groups(NamedTuple):
@@ -28,33 +31,61 @@ class Groups(NamedTuple):
         members = Sparse.from_lists(cameras[:, None], len(counts)).T
         return Groups(counts, members.apply(features) / counts[:, None])
 
-    def average(self, values: Tensor) -> Tensor:
+    @property
+    def mean(self) -> Tensor:
+        return self._average(self.means)
+
+    @property
+    def variance(self) -> float:
+        return float(_variances(self.mean))
+
+    @property
+    def substantial(self) -> bool:
+        return int(self.counts.sum()) >= FEWEST_ROWS and self.variance > 1e-5
+
+    def offsets(self, other: "Groups") -> tuple[Centre, Tensor]:
+        """Each camera's own mean where it varies as much as is usual, and otherwise the side's."""
+        usual = torch.maximum(*(side._average(_variances(side.means)) for side in (self, other)))
+        least = LEAST_RELATIVE_VARIANCE * usual * self.variance / max(self.variance, other.variance)
+        varied = (self.counts[:, None] >= FEWEST_ROWS) & (_variances(self.means) >= least + 1e-5)
+        by_camera = len(self.counts) > 1 and varied.any()
+        return "camera means" if by_camera else "own mean", self.means.where(varied, self.mean)
+
+    def _average(self, values: Tensor) -> Tensor:
         return (values * self.counts[:, None]).sum(dim=0, keepdim=True) / self.counts.sum()
 
-    def joined(self) -> "Groups":
-        return Groups(self.counts.sum()[None], self.average(self.means))
 
-    def variances(self) -> Tensor:
-        return 1 - self.means.square().sum(dim=1, keepdim=True)
-
-    def varied(self, other: "Groups") -> Tensor:
-        """Which groups hold enough different people for their mean to be a mere offset."""
-        usual = torch.maximum(*(side.average(side.variances()) for side in (self, other)))
-        least = (LEAST_RELATIVE_VARIANCE * usual).clamp_min(1e-5)
-        return (self.counts[:, None] >= FEWEST_ROWS) & (self.variances() >= least)
+def _variances(means: Tensor) -> Tensor:
+    return 1 - means.square().sum(dim=1, keepdim=True)
 
 
-def choose_offsets(own: Groups, other: Groups) -> tuple[Centre, Tensor]:
-    """What to subtract from each camera of one side: the most specific mean that is safe."""
-    own_side, other_side = own.joined(), other.joined()
-    centre: Centre = "none"
-    offset = torch.zeros_like(own_side.means)
-    if own_side.varied(other_side):
-        centre, offset = "own mean", own_side.means
-    elif other_side.varied(own_side):
-        centre, offset = "other side's mean", other_side.means
-    varied = own.varied(other) & (len(own.counts) > 1)
-    return "camera means" if varied.any() else centre, own.means.where(varied, offset)
+def few_people(matches: Tensor) -> bool:
+    """Whether these centred unit features, some rows' best matches, show only a few people."""
+    return bool(matches.mean(dim=0).square().sum() > MOST_CONCENTRATION)
+
+
+def choose_offsets(
+    query: Groups, probes: Tensor, gallery: Groups, items: Tensor
+) -> list[tuple[Centre, Tensor]]:
+    """What to subtract from each camera of both sides: the most specific mean that is safe.
+
+    ``probes`` are some of the queries and ``items`` is the gallery, both not yet centred.
+    """
+    safe = query.substantial
+    if safe and query.variance < LEAST_RELATIVE_VARIANCE * gallery.variance:
+        # A modality's offset also lowers the variance, but leaves the matches varied.
+        matches = best_of(tiles_across(probes - gallery.mean, items), 1).indices[:, 0]
+        safe = not few_people(normalize_(items[matches] - gallery.mean))
+    sides = (query, safe), (gallery, gallery.substantial)
+    choices: list[tuple[Centre, Tensor]] = []
+    for (own, own_safe), (other, other_safe) in (sides, sides[::-1]):
+        if own_safe:
+            choices.append(own.offsets(other))
+        elif other_safe:
+            choices.append(("other side's mean", other.mean.expand_as(own.means)))
+        else:
+            choices.append(("none", torch.zeros_like(own.means)))
+    return choices
 
 
 def centre_(features: Tensor, offsets: Tensor, cameras: Tensor) -> Tensor:

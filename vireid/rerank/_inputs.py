@@ -11,6 +11,9 @@ from vireid._arrays import Array, as_labels, as_matrix, unit_rows
 from vireid._checks import check_count
 from vireid._memory import available_bytes
 
+# Asking the system takes longer than a single query does.
+ALWAYS_FITS = 2**26
+
 
 def check_counts(**counts: object) -> None:
     for name, count in counts.items():
@@ -39,7 +42,8 @@ def matching_rows(name: str, features: Array, other_name: str, other: Tensor) ->
 
 
 def check_result_fits(queries: int, items: int, device: torch.device) -> None:
-    needed, free = 4 * queries * items, available_bytes(device)
+    needed = 4 * queries * items
+    free = available_bytes(device) if needed > ALWAYS_FITS else None
     if free is not None and needed > free:
         raise MemoryError(
             f"the {queries:,} × {items:,} distances need {needed / 1e9:,.1f} GB and "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vireid._arrays import Array, same_kind, unit_rows
 from vireid.rerank._blocks import block_size, dot, spans
-from vireid.rerank._centring import Groups, centre_, choose_offsets, normalize_
+from vireid.rerank._centring import Groups, centre_, normalize_
 from vireid.rerank._inputs import camera_codes, check_counts, check_result_fits, matching_rows
 from vireid.rerank._result import distances
 from vireid.rerank._search import Matches, Tile, best_of
@@ -54,8 +54,9 @@ class PreparedGallery:
         features = unit_rows("gallery", gallery)
         side = Side(features, camera_codes("gallery_cameras", gallery_cameras, features), DEPTH)
         groups = Groups.of(features, side.cameras)
-        self._mean = choose_offsets(groups.joined(), groups.joined())[1]
-        centre_(features, choose_offsets(groups, groups)[1], side.cameras)
+        self._mean = groups.mean * groups.substantial
+        if groups.substantial:
+            centre_(features, groups.offsets(groups)[1], side.cameras)
         size = side.drop.rank if side.drop.rank * FEWEST_IDENTITIES <= len(side) else 1.0
         width = round(0.9 * size)
         filtered = filter_(features.clone(), averaging(side.lists, width, math.ceil(0.4 * width)))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vireid._arrays import Array, same_kind
+from vireid._checks import check_choice
 from vireid.rerank._blocks import block_size, dot, pair_dots, row_spans, spans
 from vireid.rerank._graph import Sparse
 from vireid.rerank._inputs import check_counts, check_number, unit_pool
@@ -49,6 +50,7 @@ def k_reciprocal(
     """
     check_counts(k1=k1, k2=k2)
     check_number("lam", lam, 0, 1)
+    check_choice("query_only", query_only, (True, False))
     pool, count = unit_pool(query, gallery)
     lists, farthest = _search(pool, count if query_only else len(pool), max(k1 + 1, k2))
     rows, columns = _expanded_sets(lists, k1)

@@ -11,7 +11,6 @@ from vireid.rerank._search import Lists, best_of, search_within, tiles_across
 from vireid.rerank._sizes import Drop, find_drop, sample
 
 HUB_PENALTY = 0.6
-PROBES = 128
 # A shortlist drawn from some of the coordinates pays only for many, wide features.
 SHORTLIST_ROWS = 2048
 SHORTLIST_WIDTH = 256
@@ -35,7 +34,7 @@ class Side:
 
     @cached_property
     def probes(self) -> Tensor:
-        return self.features[sample(self.features, PROBES)]
+        return self.features[sample(self.features)]
 
     @property
     def drop(self) -> Drop:
@@ -64,7 +63,7 @@ class Side:
             return None
         exact = best_of(tiles_across(self.probes, self.features), self.depth)
         drop = self._drop(exact)
-        used = slice(1, 4 + math.ceil(drop.rank) * 3 // 4)
+        used = slice(1, max(3, math.ceil(0.8 * drop.rank)))
         for stride in strides:
             narrow = normalize_(self.features[:, ::stride].contiguous())
             trial = best_of(tiles_across(self.probes[:, ::stride].contiguous(), narrow), self.depth)

@@ -28,7 +28,7 @@ class Drop(NamedTuple):
     rank: float = 1.0
 
 
-def sample(features: Tensor, count: int) -> Tensor:
+def sample(features: Tensor, count: int = 128) -> Tensor:
     """The numbers of ``count`` rows, chosen by content so that the rows' order does not matter."""
     order = features[:, :: math.ceil(features.shape[1] / 16)].sum(dim=1).argsort(stable=True)
     count = min(count, len(order))

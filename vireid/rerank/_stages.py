@@ -9,18 +9,20 @@ import torch
 from torch import Tensor
 
 from vireid.rerank._blocks import column_spans, dot
-from vireid.rerank._centring import normalize_
+from vireid.rerank._centring import few_people, normalize_
 from vireid.rerank._graph import Matrix, Sparse
 from vireid.rerank._nuisance import MOST_DIRECTIONS, Nuisance, fit_nuisance, rescore
 from vireid.rerank._result import blend
 from vireid.rerank._search import Lists, Tile, merge, search_across
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank._side import Side, closeness, without_hubs
-from vireid.rerank._sizes import find_drop, identity_size
+from vireid.rerank._sizes import find_drop, identity_size, sample
 
 CROSS_CAMERA_WEIGHT = 3.0
 GAP_CLOSED = 0.3
 ROUNDS = 2
+# With fewer images per identity on both sides, neighbours are strangers and the graph is left out.
+FEWEST_IMAGES = 1.5
 EA, EB, EC, FR, IDR = 0.85, 0.6, 0.4, 0.5, 3
 # Beyond this many columns, measuring the rows of an unevaluated graph exactly is too slow.
 EXACT_LENGTH_LIMIT = 2**15
@@ -114,7 +116,8 @@ def _feature_term(
 def _choose_k(settings: HHCRSettings, query_size: float, gallery_size: float) -> HHCRSettings:
     k2 = settings.k2 or math.ceil(0.7 * query_size)
     k5 = settings.k5 or math.ceil(0.7 * gallery_size)
-    edges = round(query_size + gallery_size)
+    lone = max(query_size, gallery_size) < FEWEST_IMAGES
+    edges = 1 if lone else round(query_size + gallery_size)
     return replace(
         settings,
         k1=settings.k1 or edges,
@@ -135,15 +138,21 @@ def _refine(
     gallery_size: float,
 ) -> tuple[Nuisance | None, Lists, Lists]:
     """Learn the nuisance from the likely matches, and rank the cross lists again without it."""
-    if len(query) < len(gallery):  # The smaller side is the likelier to have its matches.
+    # Learn from the side with fewer people, who are likelier to have matches, or else fewer rows.
+    people = len(query) / query_size, len(gallery) / gallery_size
+    similar = max(people) < 1.5 * min(people)
+    if len(query) < len(gallery) if similar else people[0] < people[1]:
         nuisance, backward, forward = _refine(
             gallery, query, backward, forward, gallery_size, query_size
         )
         return nuisance, forward, backward
-    identities = len(gallery) / gallery_size
-    count = int(min(MOST_DIRECTIONS, gallery.features.shape[1] / 4, identities / 3))
-    if count < 1 or max(query_size, gallery_size) < 1.5:
+    count = int(min(MOST_DIRECTIONS, gallery.features.shape[1] / 4, min(people) / 3))
+    if count < 1 or max(query_size, gallery_size) < FEWEST_IMAGES:
         return None, forward, backward
+    # The residuals of a few people are their identities.
+    for side, other, found in ((query, gallery, forward), (gallery, query, backward)):
+        if few_people(other.features[found.indices[sample(side.features), 0]]):
+            return None, forward, backward
     lists = backward
     for _ in range(ROUNDS):
         matches = lists.indices[:, : math.ceil(0.7 * query_size)]

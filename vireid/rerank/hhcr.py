@@ -23,7 +23,7 @@ from vireid.rerank._result import distances
 from vireid.rerank._search import Matches, Tile, best_of
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank._side import Side
-from vireid.rerank._sizes import DEPTH
+from vireid.rerank._sizes import DEPTH, sample
 from vireid.rerank._stages import adapted, defined
 
 __all__ = ["HHCRTrial", "hhcr", "hhcr_topk", "hhcr_trials"]
@@ -263,6 +263,7 @@ class _Queries:
         depth = max(*ks, DEPTH if settings.adapted else 1)
         self.side = Side(features, camera_codes("query_cameras", cameras, features), depth)
         self.groups = Groups.of(features, self.side.cameras)
+        self.probes = features[sample(features)]
         self.offsets: Tensor | None = None
 
     def trial(self, gallery: Array, cameras: Any) -> HHCRTrial:
@@ -279,8 +280,9 @@ class _Queries:
         if not self.settings.adapted:
             return defined(self.side, side, self.settings), self.settings
         groups = Groups.of(features, side.cameras)
-        query_centre, query_offsets = choose_offsets(self.groups, groups)
-        gallery_centre, gallery_offsets = choose_offsets(groups, self.groups)
+        (query_centre, query_offsets), (gallery_centre, gallery_offsets) = choose_offsets(
+            self.groups, self.probes, groups, features
+        )
         self._centre(query_offsets)
         centre_(features, gallery_offsets, side.cameras)
         settings = replace(self.settings, centring=(query_centre, gallery_centre))
