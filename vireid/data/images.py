@@ -125,8 +125,10 @@ def _open(content: bytes) -> Image.Image:
 def _with_layout(image: ImageFile.ImageFile, layout: str) -> Image.Image:
     """Have an unloaded ``image`` read its bytes as another of Pillow's raw modes."""
     image.tile = [
-        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
-        for tile in image.tile
+        ImageFile._Tile(
+            decoder, box, offset, (layout, *args[1:]) if type(args) is tuple else layout
+        )
+        for decoder, box, offset, args in image.tile
     ]
     return image
 
