@@ -4,6 +4,7 @@ import io
 import os
 import struct
 import sys
+from collections import namedtuple
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,9 @@ DECODING_ERRORS = (
     struct.error,
     Image.DecompressionBombError,
 )
+
+# Pillow 11 and later want these names; Pillow 10 has no such type of its own.
+Tile = namedtuple("Tile", "codec_name extents offset args")
 
 
 def load_image(
@@ -125,9 +129,7 @@ def _open(content: bytes) -> Image.Image:
 def _with_layout(image: ImageFile.ImageFile, layout: str) -> Image.Image:
     """Have an unloaded ``image`` read its bytes as another of Pillow's raw modes."""
     image.tile = [
-        ImageFile._Tile(
-            decoder, box, offset, (layout, *args[1:]) if type(args) is tuple else layout
-        )
+        Tile(decoder, box, offset, (layout, *args[1:]) if type(args) is tuple else layout)
         for decoder, box, offset, args in image.tile
     ]
     return image
