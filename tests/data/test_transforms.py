@@ -20,18 +20,19 @@ def test_normalize_equals_torchvisions():
     )
 
 
+@pytest.mark.parametrize(("width", "margin"), [(144, 10), (192, 10), (48, 3)])
 @pytest.mark.parametrize(("recipe", "padding"), [("scrl", "constant"), ("cri", "symmetric")])
-def test_image_and_shape_share_one_true_crop_and_flip(recipe, padding, device):
-    shapes = pixels(1, 1, 30, 24).expand(120, -1, -1, -1).to(device)
+def test_image_and_shape_share_one_true_crop_and_flip(recipe, padding, width, margin, device):
+    shapes = pixels(1, 1, 30, width).expand(120, -1, -1, -1).to(device)
     result = augment(shapes.expand(-1, 3, -1, -1), shapes, recipe=recipe)
-    padded = np.pad(shapes[0, 0].cpu().numpy(), 10, padding)
+    padded = np.pad(shapes[0, 0].cpu().numpy(), margin, padding)
     crops = {
-        padded[top : top + 30, left : left + 24][:, ::step].tobytes(): (top, left, step)
-        for top, left, step in itertools.product(range(21), range(21), (1, -1))
+        padded[top : top + 30, left : left + width][:, ::step].tobytes(): (top, left, step)
+        for top, left, step in itertools.product(*[range(2 * margin + 1)] * 2, (1, -1))
     }
     grey = ((result.shapes[:, 0] * DEVIATION[0] + MEAN[0]) * 255).round().byte().cpu().numpy()
     tops, lefts, steps = zip(*(crops[shape.tobytes()] for shape in grey), strict=True)
-    assert {0, 20} <= set(tops) and {0, 20} <= set(lefts) and set(steps) == {1, -1}
+    assert {0, 2 * margin} <= set(tops) & set(lefts) and set(steps) == {1, -1}
     for image, shape in zip(*result, strict=True):
         luma = (shape * shape.new_tensor(LUMA)[:, None, None]).sum(0)
         agreement = [image[0].isclose(x, atol=1e-5).float().mean() for x in (*shape, luma)]

@@ -12,7 +12,7 @@ from vireid._checks import check_choice
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 ERASED_COLOUR = (0.4914, 0.4822, 0.4465)
 LUMA = (0.2989, 0.5870, 0.1140)
-PADDING = 10
+PADDING, PAPER_WIDTH = 10, 144
 
 
 class Augmented(NamedTuple):
@@ -49,8 +49,8 @@ def augment(
 ) -> Augmented:
     """Augment and normalise a batch. Every image, and every frame, gets its own draw.
 
-    Both recipes pad by 10 pixels, crop and flip. A shape map shares its image's crop and flip,
-    and nothing else.
+    Both recipes pad by 10 pixels, crop and flip. Images narrower than the papers' 144 pixels get
+    proportionally less padding. A shape map shares its image's crop and flip, and nothing else.
 
     ``"scrl"``
         Pads with zeros. After normalising come CAJ's channel random erasing (probability 0.5,
@@ -117,8 +117,9 @@ def _crop_and_flip(pixels: Tensor, generator: torch.Generator | None, *, mirror:
     """Pad, crop and flip (B, 4, H, W) by looking up each output pixel; nothing is really padded."""
     count, _, height, width = pixels.shape
     draw = partial(torch.randint, size=(count, 1), generator=generator, device=pixels.device)
-    rows = torch.arange(height, device=pixels.device) + draw(-PADDING, PADDING + 1)
-    columns = torch.arange(width, device=pixels.device) + draw(-PADDING, PADDING + 1)
+    padding = min(PADDING, round(PADDING * width / PAPER_WIDTH))
+    rows = torch.arange(height, device=pixels.device) + draw(-padding, padding + 1)
+    columns = torch.arange(width, device=pixels.device) + draw(-padding, padding + 1)
     columns = torch.where(draw(0, 2).bool(), columns.flip(1), columns)
     for dim, index in ((2, rows), (3, columns)):
         size = pixels.shape[dim]
