@@ -123,8 +123,8 @@ def score_model(path: str, flags: argparse.Namespace) -> list[Report]:
     for protocol in protocols:
         query, *galleries = (used.searchsorted(r) for r in (protocol.query, *protocol.galleries))
         settings = {**protocol.settings, "parts": embedder.model.parts}
-        if embedder.settings:
-            settings["training"] = embedder.settings.recipe
+        if embedder.settings and (recipe := embedder.settings.recipe):
+            settings |= {"epochs_trained": recipe["finished_epochs"], "training": recipe}
         protocol = replace(protocol, query=query, galleries=tuple(galleries), settings=settings)
         options = {"rerank": rerank, "rerank_cameras": flags.rerank_cameras, "device": world.device}
         reports.append(score(features, protocol, **options))

@@ -15,6 +15,7 @@ from vireid.metrics import Scores
 __all__ = ["Report", "load_report"]
 
 FORMAT_VERSION = 1
+UNPRINTED = ("rerank", "model", "training")
 COLUMNS = {
     "rank1": "Rank-1",
     "rank5": "Rank-5",
@@ -114,7 +115,7 @@ def table(settings: Mapping[str, Any], plain: Any, reranked: Any) -> str:
     lines = [
         name.ljust(left) + "".join(cell.rjust(width) for cell in cells) for name, cells in rows
     ]
-    shown = {name: value for name, value in settings.items() if name not in ("rerank", "model")}
+    shown = {name: value for name, value in settings.items() if name not in UNPRINTED}
     lines.insert(0, _described(shown))
     if "cameras" in rerank:
         trials = rerank.get("chosen") or [{}]
