@@ -147,5 +147,5 @@ def test_a_result_too_large_for_memory_is_refused(method, monkeypatch):
 
 def test_the_refusal_comes_before_any_search():
     features = np.ones((2_000_000, 2), np.float32)
-    with pytest.raises(MemoryError, match="16,000.0 GB"):
+    with pytest.raises(MemoryError, match=r"16,000\.0 GB"):
         rerank.hhcr(features, features)

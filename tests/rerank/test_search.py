@@ -4,7 +4,7 @@ import torch
 from torch.nn.functional import normalize
 
 from tests.rerank.cases import people
-from vireid.rerank import _side, _stages
+from vireid.rerank import _adapted, _side
 from vireid.rerank._blocks import dot
 from vireid.rerank._graph import Product, Sparse
 from vireid.rerank._search import top
@@ -51,8 +51,8 @@ def test_a_shortlist_is_used_only_where_it_loses_nothing(noise, shortlisted, mon
 
 
 def test_sketched_lengths_are_close(monkeypatch, device):
-    monkeypatch.setattr(_stages, "EXACT_LENGTH_LIMIT", 0)
+    monkeypatch.setattr(_adapted, "EXACT_LENGTH_LIMIT", 0)
     links = Sparse.from_lists(torch.rand(200, 9000, device=device).topk(20).indices, 9000)
     spread = Sparse.from_lists(torch.rand(50, 200, device=device).topk(10).indices, 200)
-    lengths = _stages._with_near_unit_lengths(Product(spread, links)).squared_lengths().sqrt()
+    lengths = _adapted._with_near_unit_lengths(Product(spread, links)).squared_lengths().sqrt()
     assert 0 < (lengths - 1).abs().max() < 0.05

@@ -23,7 +23,7 @@ def spans(length: int, step: int) -> Iterator[slice]:
 
 
 def row_spans(height: int, width: int, device: torch.device) -> Iterator[slice]:
-    """Row blocks for element-wise work with several temporaries; on a CPU they stay in the cache."""
+    """Row blocks for element-wise work with temporaries; on a CPU they stay in the cache."""
     return spans(height, block_size(device) // (width * (64 if device.type == "cpu" else 8)))
 
 
@@ -54,4 +54,6 @@ def pair_dots(left: Tensor, rows: Tensor, right: Tensor, columns: Tensor) -> Ten
     """``left[rows[i]] @ right[columns[i]]`` for each i, without copying any row."""
     # The gradient of embedding_bag's weights is this product, fused, on every device.
     gradient = torch.ops.aten._embedding_bag_per_sample_weights_backward
-    return gradient(left, right, columns, rows.new_zeros(len(left)), rows, 0)
+    offsets = rows.new_zeros(len(left))  # Unused when `rows` is given.
+    parts = spans(len(rows), 2**24)  # The CUDA kernel counts its threads in 32 bits.
+    return torch.cat([gradient(left, right, columns[i], offsets, rows[i], 0) for i in parts])

@@ -15,8 +15,8 @@ Centre = Literal["none", "own mean", "camera means", "other side's mean"]
 # less than the others do.
 FEWEST_ROWS = 48
 LEAST_RELATIVE_VARIANCE = 0.9
-# The squared mean of the centred unit features of n people is about 1 / n.
-MOST_CONCENTRATION = 0.1
+# Images of n people have a concentration of up to 1 / n.
+FEW_PEOPLE = 0.08
 
 
 class Groups(NamedTuple):
@@ -59,9 +59,10 @@ def _variances(means: Tensor) -> Tensor:
     return 1 - means.square().sum(dim=1, keepdim=True)
 
 
-def few_people(matches: Tensor) -> bool:
-    """Whether these centred unit features, some rows' best matches, show only a few people."""
-    return bool(matches.mean(dim=0).square().sum() > MOST_CONCENTRATION)
+def concentration(rows: Tensor, origin: Tensor) -> float:
+    """The mean cosine between different ``rows``, seen from ``origin``."""
+    square = float(normalize_(rows - origin).sum(dim=0).square().sum())
+    return (square - len(rows)) / max(len(rows) * (len(rows) - 1), 1)
 
 
 def choose_offsets(
@@ -75,7 +76,7 @@ def choose_offsets(
     if safe and query.variance < LEAST_RELATIVE_VARIANCE * gallery.variance:
         # A modality's offset also lowers the variance, but leaves the matches varied.
         matches = best_of(tiles_across(probes - gallery.mean, items), 1).indices[:, 0]
-        safe = not few_people(normalize_(items[matches] - gallery.mean))
+        safe = concentration(items[matches], gallery.mean) < FEW_PEOPLE
     sides = (query, safe), (gallery, gallery.substantial)
     choices: list[tuple[Centre, Tensor]] = []
     for (own, own_safe), (other, other_safe) in (sides, sides[::-1]):

@@ -36,6 +36,10 @@ class Side:
     def probes(self) -> Tensor:
         return self.features[sample(self.features)]
 
+    @cached_property
+    def mean(self) -> Tensor:
+        return self.features.mean(dim=0)
+
     @property
     def drop(self) -> Drop:
         return self._neighbours[1]

@@ -44,11 +44,8 @@ def find_drop(scores: Tensor, rows: Tensor, candidates: Tensor, total: int, own:
     ranks = sorted({min(rank, scores.shape[1] - own) for rank in RANKS if 3 * rank <= total})
     if len(ranks) < 2:
         return Drop()
-    background = dot(rows, candidates).flatten()
-    low, middle, high = (
-        background.kthvalue(math.ceil(share * len(background))).values.item()
-        for share in (0.25, 0.5, 0.75)
-    )
+    background = dot(rows, candidates).flatten().sort().values
+    low, middle, high = background[[n * len(background) // 4 for n in (1, 2, 3)]].tolist()
     deviation = max((high - low) / 1.349, 1e-6)
     k = torch.tensor(ranks, dtype=torch.float64, device="cpu")
     levels = (scores[:, own:].mean(dim=0).cpu()[k.long() - 1] - middle) / deviation

@@ -11,6 +11,7 @@ from typing_extensions import Unpack
 
 from vireid._arrays import Array, as_matrix, same_kind, unit_rows
 from vireid._checks import check_choice
+from vireid.rerank._adapted import adapted
 from vireid.rerank._centring import Groups, centre_, choose_offsets
 from vireid.rerank._inputs import (
     camera_codes,
@@ -24,7 +25,7 @@ from vireid.rerank._search import Matches, Tile, best_of
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank._side import Side
 from vireid.rerank._sizes import DEPTH, sample
-from vireid.rerank._stages import adapted, defined
+from vireid.rerank._stages import defined
 
 __all__ = ["HHCRTrial", "hhcr", "hhcr_topk", "hhcr_trials"]
 
