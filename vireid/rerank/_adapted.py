@@ -39,7 +39,8 @@ def adapted(
     query: Side, gallery: Side, settings: HHCRSettings
 ) -> tuple[Iterator[Tile], HHCRSettings]:
     """The same two stages on corrected lists, with every k of 0 chosen from the data."""
-    forward, backward, whole = search_across(query.features, gallery.features, query.depth)
+    depths = _depth(gallery, settings.k1, settings.k2), _depth(query, settings.k4, settings.k5)
+    forward, backward, whole = search_across(query.features, gallery.features, *depths)
     query_size = _images_per_identity(query, gallery, forward, backward)
     gallery_size = _images_per_identity(gallery, query, backward, forward)
     nuisance, forward, backward = _refine(
@@ -65,6 +66,12 @@ def adapted(
     graph = left @ _with_near_unit_lengths(right).T
     plain = _feature_term(query.features, gallery.features, whole, filters, nuisance)
     return blend(graph, plain, settings.lam), settings
+
+
+def _depth(side: Side, *ks: int) -> int:
+    """How far to look into ``side``: not far, if its identities are clearly small."""
+    clear = side.drop.height > 0.5
+    return max(min(12 + math.ceil(3 * side.drop.rank), DEPTH) if clear else DEPTH, *ks)
 
 
 def _images_per_identity(side: Side, other: Side, outward: Lists, inward: Lists) -> float:

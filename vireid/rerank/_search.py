@@ -155,9 +155,11 @@ def search_within(items: Tensor, k: int) -> Lists:
     return best_of(tiles_within(items), k)
 
 
-def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists, Tensor | None]:
-    """The ``k`` nearest each way, and all the similarities if they came in one tile."""
-    forward, backward = Best(k), Best(k)
+def search_across(
+    left: Tensor, right: Tensor, forward_k: int, backward_k: int
+) -> tuple[Lists, Lists, Tensor | None]:
+    """The nearest each way, and all the similarities if they came in one tile."""
+    forward, backward = Best(forward_k), Best(backward_k)
     for tile in tiles_across(left, right):
         forward.add(tile)
         backward.add(tile.T)

@@ -23,7 +23,9 @@ class View(NamedTuple):
 
 def defined(query: Side, gallery: Side, settings: HHCRSettings) -> Iterator[Tile]:
     """The similarities of Eq. 19, with nothing added."""
-    forward, backward, _ = search_across(query.features, gallery.features, query.depth)
+    forward, backward, _ = search_across(
+        query.features, gallery.features, query.depth, gallery.depth
+    )
     views = View(query.exact_lists, forward), View(gallery.exact_lists, backward)
     links, spreads = pool_graphs(views, settings)
     both_ways = symmetrised(links, settings)
