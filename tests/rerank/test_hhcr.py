@@ -192,3 +192,15 @@ AWKWARD = {
 def test_does_no_harm(case):
     for cameras in ({}, case.cameras):
         assert case.mean_ap(hhcr(*case.pair, **cameras)) > case.mean_ap() - 2
+
+
+@pytest.mark.parametrize(("width", "noise"), [(64, 1.5), (32, 1.2), (16, 0.8)])
+def test_weak_features_with_few_directions_still_gain(width, noise):
+    case = people(100, 10, 10, width=width, noise=noise, camera=0)
+    assert settings(case).images_per_identity == pytest.approx((10, 10), rel=0.5)
+    assert case.mean_ap(hhcr(*case.pair)) > case.mean_ap() + 10
+
+
+def test_a_few_queries_of_different_people_keep_the_cosine_ranking():
+    case = people(20, 1, 1, distractors=200, noise=1.2)
+    assert case.mean_ap(hhcr(*case.pair)) == pytest.approx(case.mean_ap())

@@ -72,20 +72,14 @@ def choose_offsets(
 
     ``probes`` are some of the queries and ``items`` is the gallery, both not yet centred.
     """
-    safe = query.substantial
-    if safe and query.variance < LEAST_RELATIVE_VARIANCE * gallery.variance:
+    if not (query.substantial and gallery.substantial):
+        return [("none", torch.zeros_like(side.means)) for side in (query, gallery)]
+    choices = [query.offsets(gallery), gallery.offsets(query)]
+    if query.variance < LEAST_RELATIVE_VARIANCE * gallery.variance:
         # A modality's offset also lowers the variance, but leaves the matches varied.
         matches = best_of(tiles_across(probes - gallery.mean, items), 1).indices[:, 0]
-        safe = concentration(items[matches], gallery.mean) < FEW_PEOPLE
-    sides = (query, safe), (gallery, gallery.substantial)
-    choices: list[tuple[Centre, Tensor]] = []
-    for (own, own_safe), (other, other_safe) in (sides, sides[::-1]):
-        if own_safe:
-            choices.append(own.offsets(other))
-        elif other_safe:
-            choices.append(("other side's mean", other.mean.expand_as(own.means)))
-        else:
-            choices.append(("none", torch.zeros_like(own.means)))
+        if concentration(items[matches], gallery.mean) >= FEW_PEOPLE:
+            choices[0] = "other side's mean", gallery.mean.expand_as(query.means)
     return choices
 
 

@@ -1,8 +1,8 @@
 """Estimating, without labels, how many images an identity has.
 
 Among strangers, the k-th best of n similarities lies near the k-th highest of n normal
-quantiles. Plotted against those quantiles, mean similarity by rank is therefore a straight line,
-which falls more steeply only at the ranks where identities run out of images.
+quantiles, after Fisher's transform. Plotted against those quantiles, mean similarity by rank is
+therefore a straight line, which falls more steeply only where identities run out of images.
 """
 
 import math
@@ -16,7 +16,9 @@ from vireid.rerank._blocks import dot
 DEPTH = 64
 RANKS = (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, DEPTH)
 # Look-alikes make the line somewhat steeper than a normal's slope of 1 at every rank.
-STRANGER_SLOPE = 1.25
+STRANGER_SLOPE = 1.1
+# A sharp drop has long shoulders, which would inflate the estimate.
+PEAK_SHARE = 0.3
 STANDARD_ERRORS = 3
 LEAST_DROP = 0.03
 
@@ -44,13 +46,15 @@ def find_drop(scores: Tensor, rows: Tensor, candidates: Tensor, total: int, own:
     ranks = sorted({min(rank, scores.shape[1] - own) for rank in RANKS if 3 * rank <= total})
     if len(ranks) < 2:
         return Drop()
-    background = dot(rows, candidates).flatten().sort().values
+    background = _fisher(dot(rows, candidates)).flatten().sort().values
     low, middle, high = background[[n * len(background) // 4 for n in (1, 2, 3)]].tolist()
     deviation = max((high - low) / 1.349, 1e-6)
     k = torch.tensor(ranks, dtype=torch.float64, device="cpu")
-    levels = (scores[:, own:].mean(dim=0).cpu()[k.long() - 1] - middle) / deviation
+    levels = (_fisher(scores[:, own:]).mean(dim=0).cpu()[k.long() - 1] - middle) / deviation
     quantiles = -torch.special.ndtri((k - 0.375) / (total - own + 0.25))
-    slopes = STRANGER_SLOPE * (1 + STANDARD_ERRORS / (len(scores) * k.diff()).sqrt())
+    steepest = float((levels.diff() / quantiles.diff()).max())
+    slope = max(STRANGER_SLOPE, 1 + PEAK_SHARE * (steepest - 1))
+    slopes = slope * (1 + STANDARD_ERRORS / (len(scores) * k.diff()).sqrt())
     excess = (slopes * quantiles.diff() - levels.diff()).clamp_min(0)
     if excess.sum() < LEAST_DROP:
         # Identities may be larger than the lists, whose last entries are then no strangers.
@@ -59,6 +63,11 @@ def find_drop(scores: Tensor, rows: Tensor, candidates: Tensor, total: int, own:
     sizes = (k[:-1] * (k[1:] - 1)).sqrt() + own
     weights = excess * sizes.sqrt()  # Larger identities also fall in steps, camera by camera.
     return Drop(float(excess.sum()), float((weights * sizes).sum() / weights.sum()))
+
+
+def _fisher(cosines: Tensor) -> Tensor:
+    """Strangers' cosines crowd below 1 when few directions matter; this makes them normal."""
+    return cosines.clamp(-0.99, 0.99).atanh()
 
 
 def identity_size(within: Drop, across: Drop) -> float:
