@@ -129,7 +129,7 @@ def _open(content: bytes) -> Image.Image:
 def _with_layout(image: ImageFile.ImageFile, layout: str) -> Image.Image:
     """Have an unloaded ``image`` read its bytes as another of Pillow's raw modes."""
     image.tile = [
-        Tile(decoder, box, offset, (layout, *args[1:]) if type(args) is tuple else layout)
+        Tile(decoder, box, offset, (layout, *args[1:]) if type(args) is tuple else layout)  # type: ignore[misc]
         for decoder, box, offset, args in image.tile
     ]
     return image

@@ -1,0 +1,89 @@
+import importlib
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from vireid._extras import require
+
+ROOT = Path(__file__).parents[1]
+STANDALONE = ("modules", "losses", "rerank", "metrics")
+EXTRAS = {"matplotlib", "tensorboard", "safetensors", "huggingface_hub", "onnx", "timm"}
+PUBLIC = {
+    "data": """
+        READERS Augmented Batch Dataset DatasetReport IdentitySampler Loader
+        MissingFilesError Record augment check_dataset load_image load_shape
+        normalize read_csv read_folder read_llcm read_regdb read_sysu read_vcm
+        synthetic_dataset
+    """,
+    "embedding": "Embedder load_embedder",
+    "evaluation": """
+        Report Spread Summary choose_protocol load_report save_reports score
+        summarize
+    """,
+    "export": "export_onnx export_safetensors",
+    "features": "FeatureSet load_features",
+    "losses": """
+        TripletLoss WRTLoss sfp_feature_loss sfp_prototype_loss triplet_loss
+        wrt_loss
+    """,
+    "metrics": "OperatingPoint Scores choose_threshold evaluate",
+    "models": """
+        ABLATIONS CRI Baseline Branch InferenceNetwork ReIDModel ScRL ShapeGuided
+        load_agw
+    """,
+    "modules": "AFE ISR SFP AFEOutput BNNeck CrossAttention GeM",
+    "plots": "plot_activations plot_cmc plot_distances plot_ranking",
+    "protocols": "Protocol cross_modal_protocol llcm_protocol sysu_protocol",
+    "rerank": """
+        RERANKERS HHCRSettings HHCRTrial Matches PreparedGallery aim alpha_qe
+        camera_gnn ecn gnn hhcr hhcr_topk hhcr_trials k_reciprocal
+    """,
+    "search": "Gallery Match",
+    "training": """
+        Run RunSettings Trainer TrainingError World gather join_world rate_factor
+        worth_compiling
+    """,
+}
+
+
+def modules_after_importing(*packages):
+    imports = "".join(f"import vireid.{package}; " for package in packages)
+    code = f"import sys; {imports}print(*sys.modules)"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert result.stderr == "" and result.stdout.count("\n") == 1
+    return set(result.stdout.split())
+
+
+@pytest.mark.parametrize("package", STANDALONE)
+def test_core_packages_stand_alone(package):
+    others = {f"vireid.{name}" for name in PUBLIC if name != package}
+    assert not modules_after_importing(package) & {*others, "torchvision"}
+
+
+def test_importing_is_silent_and_loads_no_extra():
+    assert not modules_after_importing(*PUBLIC) & EXTRAS
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
+        require("matplotlib", "plot")
+
+
+@pytest.mark.parametrize("package", PUBLIC)
+def test_public_names_are_recorded_and_documented(package):
+    module = importlib.import_module(f"vireid.{package}")
+    assert sorted(module.__all__) == sorted(PUBLIC[package].split())
+    for value in map(module.__dict__.get, module.__all__):
+        assert value.__doc__ and (">>>" in value.__doc__ or not inspect.isfunction(value))
+    assert (ROOT / f"docs/api/{package}.rst").exists()
+
+
+def test_the_readme_example_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    exec(code, names := {})
+    assert names["distances"].shape == (len(names["query"]), len(names["gallery"]))
