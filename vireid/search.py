@@ -158,10 +158,12 @@ class Gallery:
     @torch.inference_mode(False)  # A store made in inference mode could not be added to outside it.
     def _append(self, rows: Tensor) -> None:
         size = self._size + len(rows)
+        if not self._size:  # The rows are already our own copy.
+            self._store, self._size = rows, size
+            return
         if size > len(self._store):
             store = self._store.new_empty(max(size, self._size * 3 // 2), rows.shape[1])
-            if self._size:
-                store[: self._size] = self._store[: self._size]
+            store[: self._size] = self._store[: self._size]
             self._store = store
         self._store[self._size : size] = rows
         self._size = size

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from vireid._autocast import autocast_off
 from vireid._checks import check_choice
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -35,9 +36,8 @@ def normalize(images: Tensor) -> Tensor:
     tensor([-2.1179, -2.0357, -1.8044])
     """
     _check_pixels("images", images, (1, 3))
-    scale = _per_channel([1 / (255 * d) for d in DEVIATION], images)
-    shift = _per_channel([-m / d for m, d in zip(MEAN, DEVIATION, strict=True)], images)
-    return torch.addcmul(shift, images, scale)
+    scale, shift = _normalisation(images)
+    return images.expand(*images.shape[:-3], 3, -1, -1).float().mul_(scale).add_(shift)
 
 
 def augment(
@@ -81,16 +81,8 @@ def augment(
             raise ValueError(f"shapes must be {tuple(grey.shape)}, got {tuple(shapes.shape)}")
     pixels = torch.cat([images, grey if shapes is None else shapes], dim=-3).flatten(0, -4)
     pixels = _crop_and_flip(pixels, generator, mirror=recipe == "cri")
-    colour = pixels[:, :3]
-    choice = torch.rand(len(pixels), 1, 1, 1, generator=generator, device=pixels.device)
-    if recipe == "scrl":
-        erased = _rectangles(colour, generator, largest=0.4, attempts=100, log_ratio=False)
-        colour = torch.where(erased, _per_channel(ERASED_COLOUR, colour), normalize(colour))
-        colour = _make_grey(colour, choice * 4, luma_until=3.5)
-    else:
-        colour = normalize(_make_grey(colour, choice * 11, luma_until=3))
-        erased = _rectangles(colour, generator, largest=0.33, attempts=10, log_ratio=True)
-        colour = torch.where(erased, torch.empty_like(colour).normal_(generator=generator), colour)
+    with autocast_off(pixels):
+        colour = _grey_and_erase(pixels[:, :3], recipe, generator)
     outline = None if shapes is None else normalize(pixels[:, 3:]).reshape(layout)
     return Augmented(colour.reshape(layout), outline)
 
@@ -104,6 +96,12 @@ def _check_pixels(name: str, pixels: Tensor, channels: tuple[int, ...]) -> None:
         raise ValueError(
             f"{name} must have shape (B, {channels[-1]}, H, W), got {tuple(pixels.shape)}"
         )
+
+
+def _normalisation(like: Tensor) -> tuple[Tensor, Tensor]:
+    """The (3, 1, 1) scale and shift from uint8 to normalised values."""
+    shift = [-mean / deviation for mean, deviation in zip(MEAN, DEVIATION, strict=True)]
+    return _per_channel([1 / (255 * d) for d in DEVIATION], like), _per_channel(shift, like)
 
 
 def _per_channel(values: list[float] | tuple[float, ...], like: Tensor) -> Tensor:
@@ -121,14 +119,34 @@ def _crop_and_flip(pixels: Tensor, generator: torch.Generator | None, *, mirror:
     rows = torch.arange(height, device=pixels.device) + draw(-padding, padding + 1)
     columns = torch.arange(width, device=pixels.device) + draw(-padding, padding + 1)
     columns = torch.where(draw(0, 2).bool(), columns.flip(1), columns)
-    for dim, index in ((2, rows), (3, columns)):
-        size = pixels.shape[dim]
-        folded = torch.minimum(index % (2 * size), (-1 - index) % (2 * size))
-        index, folded = (x[:, None].unsqueeze(5 - dim) for x in (index, folded))
-        pixels = pixels.gather(dim, folded.expand_as(pixels))
-        if not mirror:
-            pixels *= (index == folded).byte()
+    source_rows, source_columns = _reflected(rows, height), _reflected(columns, width)
+    planes = torch.arange(count * 4, device=pixels.device).view(count, 4, 1) * height
+    lines = pixels.reshape(-1, width).index_select(0, (planes + source_rows[:, None]).flatten())
+    pixels = lines.view(pixels.shape).gather(3, source_columns[:, None, None].expand_as(pixels))
+    if not mirror:
+        pixels *= (rows == source_rows).byte()[:, None, :, None]
+        pixels *= (columns == source_columns).byte()[:, None, None]
     return pixels
+
+
+def _reflected(index: Tensor, size: int) -> Tensor:
+    return torch.minimum(index % (2 * size), (-1 - index) % (2 * size))
+
+
+def _grey_and_erase(pixels: Tensor, recipe: str, generator: torch.Generator | None) -> Tensor:
+    choice = torch.rand(len(pixels), generator=generator, device=pixels.device)
+    scale, shift = _normalisation(pixels)
+    if recipe == "scrl":
+        mix = _grey_mixes(choice * 4, luma_until=3.5)
+        colour = _recolour(pixels, mix * scale.flatten(), mix @ shift[..., 0])
+        erased = _rectangles(colour, generator, largest=0.4, attempts=100, log_ratio=False)
+        filling = (mix @ _per_channel(ERASED_COLOUR, pixels)[..., 0])[..., None]
+    else:
+        mix = _grey_mixes(choice * 11, luma_until=3)
+        colour = _recolour(pixels, scale[..., 0] * mix, shift[..., 0])
+        erased = _rectangles(colour, generator, largest=0.33, attempts=10, log_ratio=True)
+        filling = torch.empty_like(colour).normal_(generator=generator)
+    return torch.where(erased, filling, colour, out=colour)
 
 
 def _rectangles(
@@ -160,11 +178,13 @@ def _rectangles(
     return (span(tall, height) & chosen)[:, None, :, None] & span(wide, width)[:, None, None]
 
 
-def _make_grey(images: Tensor, choice: Tensor, luma_until: float) -> Tensor:
-    """Choices below 3 copy that channel to all; then luma; from ``luma_until`` on, no change."""
-    channel = choice.long().clamp(max=2).expand_as(images[:, :1])
-    grey = images.gather(1, channel)
-    if luma_until > 3:
-        luma = (images * _per_channel(LUMA, images)).sum(1, keepdim=True)
-        grey = torch.where(choice < 3, grey, luma)
-    return torch.where(choice < luma_until, grey, images)
+def _grey_mixes(choice: Tensor, luma_until: float) -> Tensor:
+    """(B, 3, 3) channel mixes. Choices below 3 copy that channel; then come luma and no change."""
+    unchanged = torch.eye(3, dtype=torch.float32, device=choice.device)
+    grey = torch.cat([unchanged, _per_channel(LUMA, choice).view(1, 3)])[choice.long().clamp(max=3)]
+    return torch.where((choice < luma_until)[:, None, None], grey[:, None], unchanged)
+
+
+def _recolour(pixels: Tensor, mix: Tensor, shift: Tensor) -> Tensor:
+    """Normalising and greying are both affine in a pixel's channels, so one product does both."""
+    return torch.baddbmm(shift, mix, pixels.flatten(2).float()).view(pixels.shape)

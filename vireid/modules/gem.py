@@ -31,8 +31,8 @@ class GeM(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Pool over positions."""
-        maps = as_map("features", features).relu()
-        powers = maps.to(torch.promote_types(maps.dtype, torch.float32)).pow(self.p)
+        maps = as_map("features", features)
+        powers = maps.clamp(min=0).to(torch.promote_types(maps.dtype, torch.float32)).pow_(self.p)
         # A floor rather than AGW's added constant, which ONNX's optimiser would take for zero.
         pooled = powers.mean((2, 3)).clamp(min=1e-12).pow(1 / self.p)
         return pooled.to(maps.dtype) if maps.is_floating_point() else pooled
