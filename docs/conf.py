@@ -1,3 +1,5 @@
+from typing import Any
+
 import vireid
 
 project = "vireid"
@@ -14,6 +16,16 @@ autodoc_default_options = {"members": True}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
-autodoc_typehints = "description"
-autodoc_typehints_description_target = "documented_params"
+autodoc_typehints = (
+    "none"  # The docstrings give shapes and types; array annotations are unreadable.
+)
 napoleon_use_ivar = True
+
+
+def skip_tuple_field(app: Any, what: str, name: str, member: Any, *_: Any) -> bool | None:
+    """A named tuple's docstring already describes its fields."""
+    return type(member).__name__ == "_tuplegetter" or None
+
+
+def setup(app: Any) -> None:
+    app.connect("autodoc-skip-member", skip_tuple_field)
