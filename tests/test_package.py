@@ -1,5 +1,4 @@
 import importlib
-import inspect
 import re
 import subprocess
 import sys
@@ -12,6 +11,17 @@ from vireid._extras import require
 ROOT = Path(__file__).parents[1]
 STANDALONE = ("modules", "losses", "rerank", "metrics")
 EXTRAS = {"matplotlib", "tensorboard", "safetensors", "huggingface_hub", "onnx", "timm"}
+WITHOUT_EXAMPLE = {
+    "ABLATIONS",
+    "READERS",
+    "RERANKERS",
+    "Dataset",
+    "DatasetReport",
+    "Record",
+    "ReIDModel",
+    "Scores",
+    "Summary",
+}
 PUBLIC = {
     "data": """
         READERS Augmented Batch Dataset DatasetReport IdentitySampler Loader
@@ -39,7 +49,7 @@ PUBLIC = {
     "plots": "plot_activations plot_cmc plot_distances plot_ranking",
     "protocols": "Protocol cross_modal_protocol llcm_protocol sysu_protocol",
     "rerank": """
-        RERANKERS HHCRSettings HHCRTrial Matches PreparedGallery aim alpha_qe
+        RERANKERS HHCRSettings HHCRTrial TopK PreparedGallery aim alpha_qe
         camera_gnn ecn gnn hhcr hhcr_topk hhcr_trials k_reciprocal
     """,
     "search": "Gallery Match",
@@ -78,8 +88,10 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 def test_public_names_are_recorded_and_documented(package):
     module = importlib.import_module(f"vireid.{package}")
     assert sorted(module.__all__) == sorted(PUBLIC[package].split())
-    for value in map(module.__dict__.get, module.__all__):
-        assert value.__doc__ and (">>>" in value.__doc__ or not inspect.isfunction(value))
+    for name in set(module.__all__) - WITHOUT_EXAMPLE:
+        value = getattr(module, name)
+        is_result = isinstance(value, type) and issubclass(value, tuple | Exception)
+        assert is_result or ">>>" in value.__doc__, name
     assert (ROOT / f"docs/api/{package}.rst").exists()
 
 

@@ -1,4 +1,3 @@
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -6,8 +5,6 @@ import pytest
 import torch
 
 from tests.metrics.oracle import CONTAINERS
-from vireid import search
-from vireid._cosine import row_blocks
 from vireid.features import FeatureSet
 from vireid.search import Gallery
 
@@ -33,8 +30,7 @@ def test_a_stranger_gets_no_match():
 @pytest.mark.parametrize("k", [1, 4, 30, 200])
 @pytest.mark.parametrize("duplicates", [False, True])
 def test_blocked_search_equals_a_stable_sort(k, duplicates, device, monkeypatch):
-    monkeypatch.setattr(search, "QUERIES_PER_BLOCK", 4)
-    monkeypatch.setattr(search, "row_blocks", partial(row_blocks, elements=100))
+    monkeypatch.setattr("vireid.rerank._blocks.BLOCK", {"cpu": 100, "cuda": 100})
     rng = np.random.default_rng(0)
     query = rng.normal(size=(9, 6))
     items = np.eye(6)[rng.integers(6, size=90)] if duplicates else rng.normal(size=(90, 6))

@@ -1,4 +1,4 @@
-"""Cosine similarity of unit rows."""
+"""Products of rows, in full precision and in blocks."""
 
 from collections.abc import Iterator
 
@@ -8,18 +8,32 @@ from torch import Tensor
 BLOCK_ELEMENTS = 2**23
 
 
+def dot(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """``left @ right.T`` in full float32, whatever the caller's autocast and TF32 settings."""
+    if out is None:
+        out = left.new_empty(len(left), len(right))
+    backend = torch.backends.cuda if left.is_cuda else torch.backends.mkldnn
+    if backend.matmul.fp32_precision in ("tf32", "bf16"):
+        return out.copy_(left.double() @ right.double().T)
+    return torch.mm(left, right.T, out=out)  # Autocast leaves calls with `out` alone.
+
+
 def cosines(query: Tensor, gallery: Tensor) -> Tensor:
-    """The (Q, G) similarities, in float32 even under an enclosing autocast."""
+    """The (Q, G) similarities of unit rows."""
     if query.shape[1] != gallery.shape[1]:
         raise ValueError(
             f"query and gallery features must be equally wide, "
             f"got {query.shape[1]} and {gallery.shape[1]}"
         )
-    with torch.autocast(query.device.type, enabled=False):
-        return query @ gallery.T
+    return dot(query, gallery)
+
+
+def spans(length: int, step: int) -> Iterator[slice]:
+    """Cut ``range(length)`` into nearly equal slices of at most ``step``."""
+    count = -(-length // max(step, 1))
+    return (slice(i * length // count, (i + 1) * length // count) for i in range(count))
 
 
 def row_blocks(rows: int, columns: int, elements: int = BLOCK_ELEMENTS) -> Iterator[slice]:
     """Cut a matrix into runs of rows that hold about ``elements`` each."""
-    step = max(1, elements // columns)
-    return (slice(start, start + step) for start in range(0, rows, step))
+    return spans(rows, elements // columns)

@@ -21,5 +21,7 @@ def available_bytes(device: torch.device) -> int | None:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     kibibytes = re.findall(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())
     limits = [path.read_text().strip() for path in map(Path, CONTAINER_LIMITS) if path.exists()]
-    known = [int(n) * 1024 for n in kibibytes] + [int(n) for n in limits if n.isdigit()]
-    return min(known, default=None)
+    # The container's own usage figure counts file caches, which would be given up.
+    used = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    known = [int(n) * 1024 for n in kibibytes] + [int(n) - used for n in limits if n.isdigit()]
+    return max(0, min(known)) if known else None

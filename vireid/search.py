@@ -1,6 +1,5 @@
 """A gallery of known people that grows, is saved, and answers searches."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,15 +8,14 @@ from torch import Tensor
 
 from vireid._arrays import Array, unit_rows
 from vireid._checks import check_count
-from vireid._cosine import cosines, row_blocks
 from vireid._files import StrPath
 from vireid._labels import check_same_kind
 from vireid.features import FeatureSet, load_features
+from vireid.rerank._search import best_of, tiles_across
 
 __all__ = ["Gallery", "Match"]
 
 LABELS = ("identities", "cameras", "modalities", "paths")
-QUERIES_PER_BLOCK = 1024
 
 
 class Match(NamedTuple):
@@ -27,7 +25,7 @@ class Match(NamedTuple):
         row: The item's place in the gallery, in the order of adding.
         similarity: Its cosine with the query.
         identity: Its identity, if the gallery has them.
-        path: Its image, if the gallery has them.
+        path: Its image file, if it has one.
     """
 
     row: int
@@ -71,15 +69,21 @@ class Gallery:
     def add(self, feature_set: FeatureSet) -> None:
         """Copy items in, in time proportional to their number. If it fails, nothing is added.
 
-        Every addition must have the same label fields as the first.
+        Every addition must have the same label fields as the first, except that paths may be left
+        out, as they are for pictures that were never files.
         """
         if not isinstance(feature_set, FeatureSet):
             raise TypeError(f"feature_set must be a FeatureSet, got {type(feature_set).__name__}")
         rows = self._checked("feature_set", feature_set)
         labels = {name: getattr(feature_set, name) for name in LABELS}
+        if labels["paths"] is None:
+            labels["paths"] = np.full(len(rows), "")
         labels = {name: values for name, values in labels.items() if values is not None}
-        if self._size and list(labels) != list(self._labels):
-            raise ValueError(f"this gallery's items have {list(self._labels)}, got {list(labels)}")
+        if self._size and (differing := labels.keys() ^ self._labels.keys()):
+            raise ValueError(
+                f"this gallery's items have {list(self._labels)}, so feature_set must "
+                f"{'not have' if min(differing) in labels else 'also have'} {min(differing)}"
+            )
         for name, held in self._labels.items():
             check_same_kind(f"the gallery's and the new {name}", np.array(held[:1]), labels[name])
         self._append(rows)
@@ -107,16 +111,17 @@ class Gallery:
         queries = self._checked("query", query)
         if not self._size:
             return [[] for _ in queries]
-        identities, paths = self._labels.get("identities"), self._labels.get("paths")
+        best = best_of(tiles_across(queries, self._store[: self._size]), k)
+        identities, paths = self._labels.get("identities"), self._labels["paths"]
         return [
             [
-                Match(
-                    row, similarity, identities and identities[row], paths[row] if paths else None
-                )
+                Match(row, similarity, identities and identities[row], paths[row] or None)
                 for similarity, row in zip(similarities, rows, strict=True)
                 if threshold is None or similarity >= threshold
             ]
-            for similarities, rows in self._nearest(queries, k)
+            for similarities, rows in zip(
+                best.scores.clamp(-1, 1).tolist(), best.indices.tolist(), strict=True
+            )
         ]
 
     def to_feature_set(self) -> FeatureSet:
@@ -137,7 +142,9 @@ class Gallery:
     def _view(self) -> FeatureSet:
         if not self._size:
             raise ValueError("the gallery is empty")
-        labels: dict[str, Any] = self._labels
+        labels: dict[str, Any] = dict(self._labels)
+        if not any(labels["paths"]):
+            del labels["paths"]
         return FeatureSet(self._store[: self._size], model=self.model, **labels)
 
     def _checked(self, name: str, given: FeatureSet | Array) -> Tensor:
@@ -147,7 +154,7 @@ class Gallery:
         if model != self.model and (self._size or self.model is not None):
             raise ValueError(
                 f"this gallery holds features of model {self.model!r}, but {name} is of model "
-                f"{model!r}; features of different models cannot be compared"
+                f"{model!r}; features of different models or preprocessing cannot be compared"
                 + (". FeatureSet(features, model=...) names the model" if model is None else "")
             )
         rows = unit_rows(name, features)
@@ -167,29 +174,3 @@ class Gallery:
             self._store = store
         self._store[self._size : size] = rows
         self._size = size
-
-    def _nearest(self, queries: Tensor, k: int) -> Iterator[tuple[list[float], list[int]]]:
-        gallery = self._store[: self._size]
-        for block in queries.split(QUERIES_PER_BLOCK):
-            best, rows = block[:, :0], block[:, :0].long()
-            for part in row_blocks(len(gallery), len(block)):
-                found, columns = _stable_top(cosines(block, gallery[part]), k)
-                best, kept = _stable_top(torch.cat([best, found], dim=1), k)
-                rows = torch.cat([rows, columns + part.start], dim=1).gather(1, kept)
-            yield from zip(best.clamp(-1, 1).tolist(), rows.tolist(), strict=True)
-
-
-def _stable_top(values: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each row's ``k`` largest values and their columns, with ties in column order."""
-    if k < values.shape[1]:
-        top, columns = values.topk(k + 1)
-        columns, tied = columns[:, :k], top[:, k - 1] == top[:, k]
-        if tied.any():  # topk may have picked any of the equals at the boundary.
-            rows, least = values[tied], top[tied, k, None]
-            above, level = rows > least, rows == least
-            chosen = above | (level & (level.cumsum(1) <= k - above.sum(1, keepdim=True)))
-            columns[tied] = chosen.nonzero()[:, 1].view(-1, k)
-        columns = columns.sort().values
-        top, order = values.gather(1, columns).sort(descending=True, stable=True)
-        return top, columns.gather(1, order)
-    return values.sort(descending=True, stable=True)

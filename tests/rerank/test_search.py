@@ -4,8 +4,8 @@ import torch
 from torch.nn.functional import normalize
 
 from tests.rerank.cases import people
+from vireid._cosine import dot
 from vireid.rerank import _adapted, _side
-from vireid.rerank._blocks import dot
 from vireid.rerank._graph import Product, Sparse
 from vireid.rerank._search import top
 

@@ -10,7 +10,7 @@ from typing import Any
 from vireid.rerank._peers import aim, alpha_qe, camera_gnn, ecn, gnn
 from vireid.rerank._prepared import PreparedGallery
 from vireid.rerank._reciprocal import k_reciprocal
-from vireid.rerank._search import Matches
+from vireid.rerank._search import TopK
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank.hhcr import HHCRTrial, hhcr, hhcr_topk, hhcr_trials
 
@@ -29,8 +29,8 @@ __all__ = [
     "RERANKERS",
     "HHCRSettings",
     "HHCRTrial",
-    "Matches",
     "PreparedGallery",
+    "TopK",
     "aim",
     "alpha_qe",
     "camera_gnn",

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vireid.rerank._blocks import dot
+from vireid._cosine import dot
 from vireid.rerank._centring import FEW_PEOPLE, concentration
 from vireid.rerank._graph import Matrix, Sparse
 from vireid.rerank._nuisance import MOST_DIRECTIONS, Nuisance, fit_nuisance, rescore

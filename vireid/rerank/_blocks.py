@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vireid._cosine import spans
+
 BLOCK = {"cpu": 2**24, "cuda": 2**28}
 
 
@@ -14,12 +16,6 @@ def block_size(device: torch.device) -> int:
     if device.type == "cuda":
         return min(BLOCK["cuda"], torch.cuda.get_device_properties(device).total_memory // 128)
     return BLOCK["cpu"]
-
-
-def spans(length: int, step: int) -> Iterator[slice]:
-    """Cut ``range(length)`` into nearly equal slices of at most ``step``."""
-    count = -(-length // max(step, 1))
-    return (slice(i * length // count, (i + 1) * length // count) for i in range(count))
 
 
 def row_spans(height: int, width: int, device: torch.device) -> Iterator[slice]:
@@ -38,16 +34,6 @@ def empty(rows: int, columns: int, device: torch.device) -> Tensor:
     if device.type == "cpu":  # NumPy asks for huge pages, which are far cheaper to touch.
         return torch.from_numpy(np.empty((rows, columns), np.float32))
     return torch.empty(rows, columns, dtype=torch.float32, device=device)
-
-
-def dot(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """``left @ right.T`` in full float32, whatever the caller's autocast and TF32 settings."""
-    if out is None:
-        out = left.new_empty(len(left), len(right))
-    backend = torch.backends.cuda if left.is_cuda else torch.backends.mkldnn
-    if backend.matmul.fp32_precision in ("tf32", "bf16"):
-        return out.copy_(left.double() @ right.double().T)
-    return torch.mm(left, right.T, out=out)  # Autocast leaves calls with `out` alone.
 
 
 def pair_dots(left: Tensor, rows: Tensor, right: Tensor, columns: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vireid.rerank._blocks import dot, row_spans
+from vireid._cosine import dot
+from vireid.rerank._blocks import row_spans
 from vireid.rerank._graph import Sparse
 from vireid.rerank._search import Lists
 from vireid.rerank._sizes import sample

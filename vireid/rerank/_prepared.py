@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from vireid._arrays import Array, same_kind, unit_rows
-from vireid.rerank._blocks import block_size, dot, spans
+from vireid._cosine import dot, spans
+from vireid.rerank._blocks import block_size
 from vireid.rerank._centring import Groups, centre_, normalize_
 from vireid.rerank._inputs import camera_codes, check_counts, check_result_fits, matching_rows
 from vireid.rerank._result import distances
-from vireid.rerank._search import Matches, Tile, best_of
+from vireid.rerank._search import Tile, TopK, best_of
 from vireid.rerank._side import Side
 from vireid.rerank._sizes import DEPTH
 from vireid.rerank._stages import averaging, filter_
@@ -74,10 +75,10 @@ class PreparedGallery:
         check_result_fits(len(queries), len(self), queries.device)
         return same_kind(distances(self._tiles(queries), queries, self._features), query)
 
-    def topk(self, query: Array, k: int) -> Matches:
+    def topk(self, query: Array, k: int) -> TopK:
         """The ``k`` smallest of each query's :meth:`distances`, and their gallery rows."""
         check_counts(k=k)
-        return best_of(self._tiles(self._centred(query)), int(k)).as_matches(query)
+        return best_of(self._tiles(self._centred(query)), int(k)).as_top_k(query)
 
     def _centred(self, query: Array) -> Tensor:
         return normalize_(matching_rows("query", query, "the gallery", self._features) - self._mean)

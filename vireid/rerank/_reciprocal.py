@@ -8,7 +8,8 @@ from torch import Tensor
 
 from vireid._arrays import Array, same_kind
 from vireid._checks import check_choice
-from vireid.rerank._blocks import block_size, dot, pair_dots, row_spans, spans
+from vireid._cosine import dot, spans
+from vireid.rerank._blocks import block_size, pair_dots, row_spans
 from vireid.rerank._graph import Sparse
 from vireid.rerank._inputs import check_counts, check_number, unit_pool
 from vireid.rerank._result import distances

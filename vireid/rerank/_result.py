@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
-from vireid.rerank._blocks import column_spans, dot, empty
+from vireid._cosine import dot
+from vireid.rerank._blocks import column_spans, empty
 from vireid.rerank._graph import Matrix
 from vireid.rerank._search import Tile
 

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from vireid._arrays import Array, same_kind
-from vireid.rerank._blocks import block_size, dot, empty, pair_dots, spans
+from vireid._cosine import dot, spans
+from vireid.rerank._blocks import block_size, empty, pair_dots
 
 
-class Matches(NamedTuple):
+class TopK(NamedTuple):
     """Each query's best gallery items, closest first.
 
     Attributes:
@@ -47,10 +48,8 @@ class Lists(NamedTuple):
         )
         return pair_dots(rows, owners, candidates, self.indices.flatten()).view(self.indices.shape)
 
-    def as_matches(self, query: Array) -> Matches:
-        return Matches(
-            same_kind(1 - self.scores, query), same_kind(self.indices.contiguous(), query)
-        )
+    def as_top_k(self, query: Array) -> TopK:
+        return TopK(same_kind(1 - self.scores, query), same_kind(self.indices.contiguous(), query))
 
     @property
     def weights(self) -> Tensor:

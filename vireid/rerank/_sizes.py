@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vireid.rerank._blocks import dot
+from vireid._cosine import dot
 
 DEPTH = 64
 RANKS = (1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, DEPTH)

@@ -21,7 +21,7 @@ from vireid.rerank._inputs import (
     matching_rows,
 )
 from vireid.rerank._result import distances
-from vireid.rerank._search import Matches, Tile, best_of
+from vireid.rerank._search import Tile, TopK, best_of
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank._side import Side
 from vireid.rerank._sizes import DEPTH, sample
@@ -147,7 +147,7 @@ def hhcr_topk(
     query_cameras: Any = None,
     gallery_cameras: Any = None,
     **options: Unpack[Options],
-) -> Matches:
+) -> TopK:
     """The ``k`` smallest distances in each row of :func:`hhcr`, without the whole matrix.
 
     Args:
@@ -168,7 +168,7 @@ def hhcr_topk(
     """
     check_counts(k=k)
     queries = _Queries(query, query_cameras, _settings(query_cameras, gallery_cameras, **options))
-    return best_of(queries.similarities(gallery, gallery_cameras)[0], int(k)).as_matches(query)
+    return best_of(queries.similarities(gallery, gallery_cameras)[0], int(k)).as_top_k(query)
 
 
 def hhcr_trials(
@@ -238,6 +238,8 @@ def _settings(
     check_number("lam", lam, 0, 1)
     for name, switch in switches.items():
         check_choice(name, switch, (True, False))
+    if not heterogeneous and lam not in (0.3, 1):
+        raise ValueError(f"lam is 1 without the heterogeneous stage, so it cannot be {lam}")
     cameras = query_cameras is not None
     if cameras != (gallery_cameras is not None):
         given = "query_cameras" if cameras else "gallery_cameras"
