@@ -62,6 +62,4 @@ class PaperTrainer(Trainer):
         names = ("params", "lr", "weight_decay")
         groups = [{name: group[name] for name in names} for group in self.optimizer.param_groups]
         self.optimizer = torch.optim.Adam(groups)
-
-    def _place(self, tensor: Tensor | None) -> Tensor | None:
-        return None if tensor is None else tensor.to(self.device).contiguous()
+        self._channels_last = False

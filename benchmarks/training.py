@@ -47,12 +47,22 @@ def scratch_run(flags: argparse.Namespace, *extra: str) -> Iterator[list[str]]:
         yield [*data, *network, "--identities=8", *extra, "--output", folder]
 
 
+def forget_peak() -> None:
+    """Leave compiling and cuDNN's trials out of the memory figure."""
+    if GPU:
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
 def paper_step(model: str) -> tuple[float, int]:
     trainer = PaperTrainer(RunSettings(list(range(395)), model, TRAINED_BACKBONE).build())
     images, rows = torch.randn(64, 3, *TRAINED_SIZE, device=DEVICE), torch.arange(64, device=DEVICE)
     step = partial(
         trainer.step, images, rows % 8 > 3, rows // 8, images if model == "scrl" else None
     )
+    step()
+    forget_peak()
     repeats = 20 if GPU else 1
     seconds = measure(lambda: [step() for _ in range(repeats)], repeats=3).median / repeats
     return seconds, torch.cuda.max_memory_reserved() if GPU else 0
@@ -65,6 +75,8 @@ def our_step(model: str, flags: argparse.Namespace) -> tuple[float, int]:
     def timed_save(*arguments: object, **keywords: object) -> None:
         if GPU:  # Three steps on the CPU are no epoch to charge a checkpoint to.
             save(*arguments, **keywords)
+        if len(saves) == 1:
+            forget_peak()
         saves.append(time.perf_counter())
 
     options = ["--model", model, "--weights=none", "--epochs=3", f"--steps-per-epoch={STEPS}"]
@@ -79,11 +91,8 @@ def training(flags: argparse.Namespace) -> None:
     for model in ("scrl", "baseline", "cri"):
         results = []
         for work in (partial(paper_step, model), partial(our_step, model, flags)):
-            if GPU:
-                torch.compiler.reset()
-                gc.collect()
-                torch.cuda.empty_cache()
-                torch.cuda.reset_peak_memory_stats()
+            torch.compiler.reset()
+            forget_peak()
             results.append(work())
         (slow, large), (fast, small) = results
         memory = (
@@ -184,6 +193,7 @@ def main() -> None:
         parser.error("--root and --shapes go together, and evaluation and accuracy need them")
     name = "sysu" if flags.root else "synthetic"
     flags.dataset = evaluate.read_dataset(name, flags.root, flags.shapes, None)
+    torch.backends.cudnn.benchmark = True  # As train.py sets it, so for the baselines too.
     print(hardware())
     for row in flags.rows or allowed:
         rows[row](flags)

@@ -16,3 +16,9 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Require one of ``choices``."""
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    """Require an instance of ``kind``."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -17,20 +20,30 @@ def people(count, visible=9, infrared=5, frames=1):
 def test_ranks_split_balanced_batches(replacement):
     records = people(9)
     samplers = [
-        IdentitySampler(records, 2, 2, replacement=replacement, rank=rank, world_size=2)
+        IdentitySampler(records, 2, 4, replacement=replacement, rank=rank, world_size=2)
         for rank in (0, 1)
     ]
     for pair in zip(*(sampler.epoch(0) for sampler in samplers), strict=True):
         for batch in pair:
             counts = Counter((records[i].identity, records[i].modality) for i in batch)
             assert list(counts.values()) == [2] * 4
-        assert len({records[i].identity for batch in pair for i in batch}) == 4
+        assert len({records[i].identity for batch in pair for i in batch}) == 2
+        assert pair[0] != pair[1]
     assert samplers[0].epoch(0) == samplers[0].epoch(0) != samplers[0].epoch(1)
 
 
-def test_two_ranks_draw_what_one_process_would():
-    halves = [IdentitySampler(people(9), 2, rank=r, world_size=2).epoch(3) for r in (0, 1)]
-    assert [a + b for a, b in zip(*halves, strict=True)] == IdentitySampler(people(9), 4).epoch(3)
+@pytest.mark.parametrize(("ranks", "seen"), [(2, 8), (4, 8), (8, 4), (16, 2)])
+def test_ranks_together_draw_what_one_process_would(ranks, seen):
+    records = people(9)
+    shares = [IdentitySampler(records, rank=r, world_size=ranks).epoch(3) for r in range(ranks)]
+    assert (np.sort(np.hstack(shares)) == np.sort(IdentitySampler(records).epoch(3))).all()
+    assert {len({records[i].identity for i in share[0]}) for share in shares} == {seen}
+
+
+@pytest.mark.parametrize("ranks", [3, 32])
+def test_a_batch_that_does_not_split_is_refused(ranks):
+    with pytest.raises(ValueError, match=f"among {ranks} processes"):
+        IdentitySampler(people(9), world_size=ranks)
 
 
 def test_epoch_lengths_follow_the_papers():
@@ -55,6 +68,18 @@ def test_an_identity_in_one_modality_is_reported_and_left_out():
 
 def test_class_labels_ascend():
     assert class_labels(Record((), n, "visible") for n in (769, 1, 7, 1)) == {1: 0, 7: 1, 769: 2}
+
+
+def test_class_labels_do_not_depend_on_the_hash_seed():
+    code = "from vireid.data.records import Record, class_labels\n"
+    code += "print(*class_labels(Record((), name, 'visible') for name in 'bac'))"
+    for seed in "12":
+        variables = os.environ | {"PYTHONHASHSEED": seed}
+        assert subprocess.check_output([sys.executable, "-c", code], env=variables).split() == [
+            b"a",
+            b"b",
+            b"c",
+        ]
 
 
 @pytest.mark.parametrize("length", [1, 12, 13, 24, 29])

@@ -6,11 +6,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet
 
 
 def narrow_resnet(block=BasicBlock, width=16):
-    """One block per stage, and ``width`` channels where a real ResNet has 64.
-
-    Below one vector register's width, oneDNN's backward pass of a strided 1×1 convolution corrupts
-    the heap in channels-last layout, so train nothing narrower than 16 with it.
-    """
+    """One block per stage, and ``width`` channels where a real ResNet has 64."""
     with torch.device("meta"):
         resnet = ResNet(block, [1, 1, 1, 1])
     resnet.conv1, resnet.bn1 = nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width)

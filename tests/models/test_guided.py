@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import timm
 import torch
@@ -56,3 +59,18 @@ def test_layers_inside_a_resnet_block_can_be_named():
 def test_bad_layers_are_named(early, last, message):
     with pytest.raises(ValueError, match=message):
         ShapeGuided(narrow_resnet(), 3, isr_after=early, last_stage=last, example=batch()[0])
+
+
+def test_threads_can_share_a_model():
+    (network, early, last), (images, infrared, _, _) = convnext(), batch()
+    model = ShapeGuided(network, 3, isr_after=early, last_stage=last, example=images)
+    fast, meeting = InferenceNetwork(as_if_trained(model)), threading.Barrier(2)
+    expected = fast(images, infrared)
+
+    def meet(*_):  # Both calls have their hooks in place before either goes on.
+        meeting.wait(10)
+
+    fast.model.appearance.register_forward_pre_hook(meet)
+    with ThreadPoolExecutor(2) as pool:
+        found = torch.cat(list(pool.map(fast, images.chunk(2), infrared.chunk(2))))
+    torch.testing.assert_close(found, expected)

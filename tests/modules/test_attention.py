@@ -133,6 +133,8 @@ def test_large_activations_survive_autocast(dtype, device):
     restored.mean().backward()
     assert all(parameter.grad.isfinite().all() for parameter in isr.parameters())
     assert (restored - isr(shape, appearance)).abs().mean() < 0.05
+    with torch.autocast(device.type, dtype):
+        assert AFE(8).to(device).eval()(shape, appearance).enhanced.equal(appearance)
 
 
 def test_a_blank_shape_map_gives_a_finite_result():

@@ -13,7 +13,9 @@ def test_gem_equals_a_plain_loop(p):
     pooled = GeM(p)(maps)
     for b, c in itertools.product(range(2), range(3)):
         powers = [max(x, 0) ** p for x in maps[b, c].flatten().tolist()]
-        assert pooled[b, c].item() == pytest.approx(max(sum(powers) / 8, 1e-12) ** (1 / p))
+        assert pooled[b, c].item() == pytest.approx(
+            max(sum(powers) / 8, 1e-4 ** max(3, p)) ** (1 / p)
+        )
     torch.testing.assert_close(GeM(p)(maps.flatten(2).mT), pooled)
 
 
@@ -44,7 +46,8 @@ def test_sfp_holds_a_trainable_copy():
 @pytest.mark.parametrize(
     ("make", "name"),
     [
-        (lambda: GeM(0), "p"),
+        (lambda: GeM(32), "p"),
+        (lambda: GeM()(torch.ones(1, 2, 3, 3).numpy()), "features"),
         (lambda: BNNeck(0), "channels"),
         (lambda: BNNeck(4)(torch.ones(2, 5)), "input"),
         (lambda: SFP(len), "stage"),

@@ -26,7 +26,8 @@ def results(records, rows):
     embedder = Embedder(model, (32, 16), device="cpu", batch_size=2)
     found["features"] = embedder.embed_records(records, sharded=True).features
     trainer = Trainer(model.double(), device="cpu")
-    model.eval()  # Batch statistics are each rank's own, and would differ.
+    for part in (model.appearance, model.shape, model.isr, model.sfp, model.afe):
+        part.eval()  # Unlike the heads', their batch statistics are each rank's own.
     trainer.step(images.double(), infrared, labels, shapes.double())
     found["moments"] = [state["exp_avg"].float() for state in trainer.optimizer.state.values()]
     return found | {"losses": torch.tensor([*trainer.summary().values()])}

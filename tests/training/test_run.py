@@ -1,9 +1,13 @@
 import errno
 import os
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
+from vireid.models import ScRL
+from vireid.modules import AFE
 from vireid.training import Run, RunSettings, Trainer
 
 pytestmark = pytest.mark.usefixtures("narrow_backbones")
@@ -64,3 +68,18 @@ def test_a_damaged_checkpoint_is_named(tmp_path, trainer, damage, message):
 def test_an_option_that_the_model_would_ignore_is_refused(options):
     with pytest.raises(ValueError, match="for cri"):
         RunSettings([1], "cri", **options)
+
+
+def test_numpy_numbers_are_saved_as_plain_ones(tmp_path):
+    settings = RunSettings(list(np.arange(2)), "cri", image_size=tuple(np.array([32, 16])))
+    trainer = Trainer(settings.build(), rate=np.float64(1e-3), weight_decay=np.float64(0))
+    trainer.scale_rates(np.float64(0.5))
+    Run.create(tmp_path, settings).save(trainer, np.int64(2))
+    copy = (tmp_path / "checkpoint.pt").rename(tmp_path / "second epoch.pt")
+    assert (Run.open(copy).epoch, Run.open(copy).settings) == (2, settings)
+
+
+def test_a_model_that_would_reload_as_another_is_refused(tmp_path):
+    model = ScRL(2, afe=partial(AFE, softmax=True))
+    with pytest.raises(ValueError, match=r"another model.*afe"):
+        Run.create(tmp_path, RunSettings([0, 1])).save(Trainer(model), 1)

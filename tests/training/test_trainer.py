@@ -1,8 +1,10 @@
 import copy
+from functools import partial
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.models.small import as_if_trained, batch, narrow_resnet
 from vireid.data import augment
@@ -14,6 +16,10 @@ def step(trainer, infrared=None):
     images, mixed, shapes, labels = batch()
     shapes = shapes if "shape" in trainer.model.heads else None
     trainer.step(images, mixed if infrared is None else infrared, labels, shapes)
+
+
+def compile_with(compiler, backend, module, **_):
+    return compiler(module, backend=backend, fullgraph=True)
 
 
 def test_steps_equal_a_plain_adam_loop():
@@ -53,8 +59,8 @@ def test_half_precision_learns_and_only_float16_scales_the_loss(precision, devic
 )
 def test_a_run_compiles_to_one_graph_once(kind, backend, monkeypatch):
     torch.compiler.reset()
-    counter, real = CompileCounterWithBackend(backend), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f, **_: real(f, backend=counter, fullgraph=True))
+    counter = CompileCounterWithBackend(backend)
+    monkeypatch.setattr(torch, "compile", partial(compile_with, torch.compile, counter))
     model = as_if_trained(kind(3, narrow_resnet()))
     trainers = [Trainer(copy.deepcopy(model), device="cpu", compile=on) for on in (True, False)]
     for trainer in trainers:
@@ -67,13 +73,42 @@ def test_a_run_compiles_to_one_graph_once(kind, backend, monkeypatch):
 
 
 def test_a_step_never_reads_a_value_back():
-    # Meta tensors have no values, so anything that would wait for a GPU raises here.
-    model = ScRL(3, narrow_resnet()).to("meta")
-    images, infrared, shapes, labels = (tensor.to("meta") for tensor in batch())
-    for recipe in ("scrl", "cri"):
-        pixels = augment(images.byte(), shapes[:, :1].byte(), recipe=recipe)
-        sum(model.losses(model(pixels.images, infrared, pixels.shapes), labels).values()).backward()
-    assert model.afe.fuse.key.weight.grad.is_meta
+    class NoReading(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+            assert operation.__name__.split(".")[0] not in ("_local_scalar_dense", "nonzero")
+            return operation(*arguments, **keywords or {})
+
+    trainer = Trainer(ScRL(3, narrow_resnet()), device="cpu")
+    images, infrared, shapes, labels = batch()
+    with NoReading():
+        for recipe in ("scrl", "cri"):
+            pixels = augment(images.byte(), shapes[:, :1].byte(), recipe=recipe)
+            trainer.step(pixels.images, infrared, labels, pixels.shapes)
+        with pytest.raises(AssertionError):
+            images.sum().item()
+
+
+def test_compiling_keeps_float32_gradients_in_float32(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(compile_with, torch.compile, "aot_eager"))
+    model, moments = as_if_trained(CRI(3, narrow_resnet())), []
+    for compiled in (False, True):
+        trainer = Trainer(
+            copy.deepcopy(model), device="cpu", precision=torch.bfloat16, compile=compiled
+        )
+        torch.manual_seed(0)
+        step(trainer)
+        moments.append([state["exp_avg"] for state in trainer.optimizer.state.values()])
+    torch.testing.assert_close(*moments)
+
+
+def test_gradients_that_always_overflow_stop_the_run():
+    trainer = Trainer(CRI(3, narrow_resnet()), precision=torch.float16)
+    next(trainer.model.parameters()).register_hook(lambda gradient: gradient * torch.inf)
+    for _ in range(18):
+        step(trainer)
+    with pytest.raises(TrainingError, match="overflow float16"):
+        trainer.summary()
 
 
 def test_failures_are_named():
@@ -100,3 +135,24 @@ def test_short_runs_and_machines_without_a_compiler_do_not_compile(monkeypatch):
     assert not worth_compiling(torch.device("cuda"), 100)
     with pytest.warns(UserWarning, match="no C compiler"):
         assert not worth_compiling(torch.device("cuda"), 100_000)
+
+
+def test_bad_arguments_are_named():
+    model, (images, infrared, _, labels) = CRI(3, narrow_resnet()), batch()
+    for call, name in [
+        (lambda: Trainer(narrow_resnet()), "model"),
+        (lambda: Trainer(copy.deepcopy(model).half()), "model"),
+        (lambda: Trainer(model, rate=-1), "rate"),
+        (lambda: Trainer(model).step(images.numpy(), infrared, labels), "images"),
+        (lambda: Trainer(model).step(images, infrared, labels / 2), "labels"),
+        (lambda: CRI(3, narrow_resnet(), metric="wrt"), "metric"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=f"^{name} must"):
+            call()
+
+
+def test_a_step_after_validation_trains_again():
+    trainer = Trainer(CRI(3, narrow_resnet()))
+    trainer.model.eval()
+    step(trainer)
+    assert trainer.model.heads["appearance"].neck.num_batches_tracked == 1

@@ -14,7 +14,7 @@ from torch import Tensor
 from vireid._checks import check_choice, check_count
 from vireid._memory import available_bytes
 from vireid.data.images import FILTERS, load_image
-from vireid.data.records import Record, class_labels
+from vireid.data.records import Record, check_records, class_labels
 from vireid.data.sampler import FRAMES_PER_TRACKLET, sample_frames
 from vireid.data.shapes import load_shape
 
@@ -75,8 +75,7 @@ class Loader:
     ) -> None:
         check_image_size(image_size)
         check_choice("resample", resample, FILTERS)
-        if not records:
-            raise ValueError("records must hold at least one record, got none")
+        check_records(records)
         for record in records if shapes else ():
             if len(record.shape_paths) != len(record.paths):
                 raise ValueError(f"{record.paths[0]} has no shape map: give the reader `shapes`")
@@ -105,7 +104,10 @@ class Loader:
             yield Batch(pixels[..., :3, :, :], shapes, infrared, labels)
 
     def _assemble(self, seed: int | None, job: tuple[int, Sequence[int]]) -> list[Tensor]:
-        step, indices = job
+        step, rows = job[0], torch.as_tensor(job[1])
+        if rows.ndim != 1 or rows.dtype == torch.bool or rows.is_floating_point():
+            raise ValueError(f"each of indices must be a list of record numbers, got {job[1]}")
+        indices = rows.tolist()
         rng = None if seed is None else np.random.default_rng([seed, step])
         records = [self._records[index] for index in indices]
         pinned = self._device.type == "cuda"

@@ -1,6 +1,6 @@
 """What every reader returns."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -46,6 +46,14 @@ class Dataset:
     train: list[Record]
     test: list[Record]
     protocol: Callable[..., Protocol]
+
+
+def check_records(records: Sequence[Record]) -> None:
+    if not isinstance(records, Sequence) or not records or not isinstance(records[0], Record):
+        raise ValueError(
+            "records must be a non-empty list of Record, such as a dataset's train or test, "
+            f"got {'an empty' if records == [] else 'a'} {type(records).__name__}"
+        )
 
 
 def class_labels(records: Iterable[Record]) -> dict[Label, int]:

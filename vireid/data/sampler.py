@@ -1,6 +1,7 @@
 """Choosing the records of each training batch, and the frames of each tracklet."""
 
 import itertools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from vireid._checks import check_count
-from vireid.data.records import Label, Record
+from vireid.data.records import Label, Record, check_records
 
 FRAMES_PER_TRACKLET = 6
 
@@ -23,13 +24,14 @@ class IdentitySampler:
 
     Args:
         records: The training set.
-        identities: P, for each rank.
+        identities: P.
         instances: K.
         steps: Batches per epoch, to override the rule.
         replacement: False is SAAI's scheme, which CRI uses. Each identity's records are shuffled
             into groups of K + K, and an epoch lasts while P identities have a group left.
         seed: The same on every rank.
-        rank: This process's number. Ranks split one batch of ``world_size`` × P identities.
+        rank: This process's number. The ranks split each batch: first its instances, so that
+            each sees as many identities as it can, and then its identities.
         world_size: The number of processes.
 
     Example:
@@ -52,6 +54,7 @@ class IdentitySampler:
         rank: int = 0,
         world_size: int = 1,
     ) -> None:
+        check_records(records)
         check_count("identities", identities)
         check_count("instances", instances)
         check_count("steps", 1 if steps is None else steps)
@@ -59,11 +62,18 @@ class IdentitySampler:
         check_count("rank", rank, minimum=0)
         check_count("world_size", world_size, minimum=rank + 1)
         self._people = _by_identity_and_modality(records)
-        self._width, self._instances = identities * world_size, instances
+        self._width, self._instances = identities, instances
+        across = math.gcd(world_size, instances)
+        down = world_size // across
+        if down > 1 and (identities % down or identities < 2 * down):
+            raise ValueError(
+                f"{identities} identities with {instances} instances cannot be split evenly among "
+                f"{world_size} processes with at least two identities each"
+            )
         if len(self._people) < self._width:
             raise ValueError(
                 f"a batch needs {self._width} identities seen in both modalities, "
-                f"but the records hold {len(self._people)}"
+                f"but the records hold {len(self._people)}; ask for fewer identities per batch"
             )
         if steps is None and replacement:
             totals = np.sum([[len(side) for side in person] for person in self._people], axis=0)
@@ -71,7 +81,7 @@ class IdentitySampler:
             tracklets = any(len(record.paths) > 1 for record in records)
             steps = max(1, int(batches.min())) if tracklets else int(batches.max()) + 1
         self._steps, self._replacement, self._seed = steps, replacement, seed
-        self._share = slice(rank * identities, (rank + 1) * identities)
+        self._share = np.s_[rank // across :: down, :, rank % across :: across]
 
     def epoch(self, number: int) -> list[list[int]]:
         """This rank's batches for a zero-based epoch, as indices into the records."""
@@ -80,7 +90,8 @@ class IdentitySampler:
         draw = self._independent if self._replacement else self._exhaustive
         passes = itertools.repeat(rng, self._steps or 1)
         batches = itertools.islice(itertools.chain.from_iterable(map(draw, passes)), self._steps)
-        return [np.concatenate(groups[self._share]).tolist() for groups in batches]
+        layout = (self._width, 2, self._instances)
+        return [np.reshape(groups, layout)[self._share].ravel().tolist() for groups in batches]
 
     def _independent(self, rng: np.random.Generator) -> Iterator[list[np.ndarray]]:
         chosen = [self._people[n] for n in rng.choice(len(self._people), self._width, False)]

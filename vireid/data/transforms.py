@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vireid._autocast import autocast_off
-from vireid._checks import check_choice
+from vireid._checks import check_choice, check_type
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 ERASED_COLOUR = (0.4914, 0.4822, 0.4465)
@@ -74,12 +74,15 @@ def augment(
     """
     check_choice("recipe", recipe, ("scrl", "cri"))
     _check_pixels("images", images, (3,))
+    if generator is not None:
+        check_type("generator", generator, torch.Generator)
     layout, grey = images.shape, images[..., :1, :, :]
     if shapes is not None:
         _check_pixels("shapes", shapes, (1,))
         if shapes.shape != grey.shape:
             raise ValueError(f"shapes must be {tuple(grey.shape)}, got {tuple(shapes.shape)}")
-    pixels = torch.cat([images, grey if shapes is None else shapes], dim=-3).flatten(0, -4)
+    pixels = torch.cat([images, grey if shapes is None else shapes], dim=-3)
+    pixels = pixels.reshape(-1, *pixels.shape[-3:])
     pixels = _crop_and_flip(pixels, generator, mirror=recipe == "cri")
     with autocast_off(pixels):
         colour = _grey_and_erase(pixels[:, :3], recipe, generator)
@@ -88,11 +91,10 @@ def augment(
 
 
 def _check_pixels(name: str, pixels: Tensor, channels: tuple[int, ...]) -> None:
-    if not isinstance(pixels, Tensor) or pixels.dtype != torch.uint8:
-        raise TypeError(
-            f"{name} must be a uint8 tensor, got {getattr(pixels, 'dtype', type(pixels))}"
-        )
-    if pixels.ndim < 4 or pixels.shape[-3] not in channels:
+    check_type(name, pixels, Tensor)
+    if pixels.dtype != torch.uint8:
+        raise TypeError(f"{name} must be a uint8 tensor, got {pixels.dtype}")
+    if pixels.ndim < 3 or pixels.shape[-3] not in channels:
         raise ValueError(
             f"{name} must have shape (B, {channels[-1]}, H, W), got {tuple(pixels.shape)}"
         )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vireid._autocast import autocast_off
+from vireid._checks import check_type
 
 
 class Pairs(NamedTuple):
@@ -22,18 +23,24 @@ class Pairs(NamedTuple):
 
 def full_precision(name: str, features: Tensor) -> Tensor:
     """A (B, D) matrix in at least float32."""
-    if not isinstance(features, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(features).__name__}")
+    check_type(name, features, Tensor)
     if features.ndim != 2 or features.numel() == 0:
         raise ValueError(f"{name} must have a non-empty shape (B, D), got {tuple(features.shape)}")
     return features.to(torch.promote_types(features.dtype, torch.float32))
 
 
 def check_labels(labels: Tensor, batch_size: int) -> None:
-    if not isinstance(labels, Tensor):
-        raise TypeError(f"labels must be a tensor, got {type(labels).__name__}")
+    check_type("labels", labels, Tensor)
     if labels.shape != (batch_size,):
         raise ValueError(f"labels must have shape ({batch_size},), got {tuple(labels.shape)}")
+
+
+def class_numbers(labels: Tensor, batch_size: int) -> Tensor:
+    """Labels as cross-entropy wants them."""
+    check_labels(labels, batch_size)
+    if labels.is_floating_point():
+        raise TypeError(f"labels must be whole class numbers, got {labels.dtype}")
+    return labels.long()
 
 
 def batch_pairs(features: Tensor, labels: Tensor) -> Pairs:

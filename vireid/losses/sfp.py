@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vireid._autocast import autocast_off
-from vireid.losses._pairs import check_labels, full_precision
+from vireid.losses._pairs import class_numbers, full_precision
 
 
 def sfp_feature_loss(student: Tensor, teacher: Tensor) -> Tensor:
@@ -53,11 +53,11 @@ def sfp_prototype_loss(student: Tensor, prototypes: Tensor, labels: Tensor) -> T
     """
     student = full_precision("student", student)
     prototypes = full_precision("prototypes", prototypes).detach().to(student.dtype)
-    check_labels(labels, student.shape[0])
+    labels = class_numbers(labels, student.shape[0])
     if prototypes.shape[1] != student.shape[1]:
         raise ValueError(
             f"prototypes must have shape (classes, {student.shape[1]}), "
             f"got {tuple(prototypes.shape)}"
         )
     with autocast_off(student):
-        return F.cross_entropy(student @ prototypes.T, labels.long())
+        return F.cross_entropy(student @ prototypes.T, labels)

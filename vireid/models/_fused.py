@@ -73,7 +73,7 @@ class ConvReLU(nn.Module):
     def forward(self, maps: Tensor, residual: Tensor | None = None) -> Tensor:
         conv = self.conv
         weight, bias = conv.weight, conv.bias
-        if maps.is_cuda and torch.version.cuda:
+        if torch.version.cuda and torch.backends.cudnn.is_acceptable(maps):
             geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
             if residual is None:
                 return torch.cudnn_convolution_relu(maps, weight, bias, *geometry)  # type: ignore[arg-type]

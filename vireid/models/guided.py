@@ -1,8 +1,10 @@
 """ScRL around a network that is not ours."""
 
 import copy
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,7 +68,7 @@ class ShapeGuided(ReIDModel):
         self.isr = nn.ModuleList(isr(width) for width in widths[:-1])
         self.sfp, self.afe = SFP(network.get_submodule(last_stage)), afe(widths[-1])
         self.heads = scrl_heads(widths[-1], num_classes, metric)
-        self.to(example.device)
+        self.to(example.device, next(network.parameters()).dtype)
 
     def maps(
         self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
@@ -106,12 +108,16 @@ class ShapeGuided(ReIDModel):
 
 def _run_hooked(network: nn.Module, images: Tensor, layers: Sequence[str], hook: Hook) -> Any:
     """Run the network with each layer's output replaced by ``hook(name, input, output)``."""
+    caller = threading.get_ident()
+
+    def replace(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Any:
+        # Another thread may be running the same network, with hooks of its own.
+        return hook(name, inputs[0], output) if threading.get_ident() == caller else None
+
     with ExitStack() as hooks:
         for name in layers:
-            handle = network.get_submodule(name).register_forward_hook(
-                lambda _, inputs, output, name=name: hook(name, inputs[0], output)
-            )
-            hooks.enter_context(handle)
+            layer = network.get_submodule(name)
+            hooks.enter_context(layer.register_forward_hook(partial(replace, name)))
         return network(images)
 
 

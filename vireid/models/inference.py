@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from vireid._checks import check_choice
+from vireid._checks import check_choice, check_type
 from vireid.models._fused import fuse_layers
 from vireid.models.guided import ShapeGuided
 from vireid.models.model import ReIDModel, join
@@ -15,8 +15,10 @@ from vireid.models.model import ReIDModel, join
 CPU_CHUNK_PIXELS = 4 * 384 * 144
 
 
-def inference_copy(model: ReIDModel, parts: Sequence[str]) -> ReIDModel:
+def inference_copy(model: ReIDModel, parts: Sequence[str] | None = None) -> ReIDModel:
     """A frozen float32 copy with no classifier, and no shape stream unless ``parts`` name it."""
+    check_type("model", model, ReIDModel)
+    parts = model.parts if parts is None else parts
     if isinstance(parts, str) or not parts:
         raise ValueError(f"parts must be a non-empty list of branch names, got {parts!r}")
     for part in parts:
@@ -36,11 +38,12 @@ class InferenceNetwork(nn.Module):
     """A fast, frozen copy of a model that computes what :meth:`ReIDModel.embed` does.
 
     Batch normalisation, residuals and ReLUs are folded into our ResNets' convolutions, and the
-    shape stream is dropped. It runs in float16 on a GPU and float32 elsewhere, with no compiler.
+    shape stream is dropped. It needs no compiler. On a GPU our ResNets run in float16; all else
+    is float32.
 
     Args:
         model: The model to copy. Later changes to it do not reach the copy.
-        device: Where to run, for good; by default where the model is.
+        device: Where to run; by default where the model is. Do not move or cast the copy.
         parts: The branches to join, by default the model's own. ``"shape"`` needs shape images.
 
     Example:
@@ -61,9 +64,10 @@ class InferenceNetwork(nn.Module):
         parts: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
-        self.device = torch.device(device or next(model.parameters()).device)
-        self.model = inference_copy(model, model.parts if parts is None else parts).to(self.device)
-        if not isinstance(model, ShapeGuided):  # Its hooks need the network's own layers.
+        self.model = inference_copy(model, parts).to(device)
+        # Hooks need a foreign network's own layers, whose range may also exceed float16's.
+        self._ours = not isinstance(model, ShapeGuided)
+        if self._ours:
             fuse_layers(self.model)
         self.eval()
 
@@ -79,7 +83,9 @@ class InferenceNetwork(nn.Module):
         if images.is_cpu:
             step = max(1, CPU_CHUNK_PIXELS * 3 // images[0].numel())
         embeddings = []
-        with torch.autocast(images.device.type, torch.float16, enabled=images.is_cuda):
+        with torch.autocast(
+            images.device.type, torch.float16, enabled=images.is_cuda and self._ours
+        ):
             for start in range(0, len(images), step):
                 rows = slice(start, start + step)
                 shape_rows = None if shapes is None else shapes[rows].float()

@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vireid._checks import check_choice, check_count
+from vireid._checks import check_choice, check_count, check_type
 from vireid.losses import sfp_feature_loss, sfp_prototype_loss
+from vireid.losses._pairs import class_numbers
 from vireid.modules import BNNeck
 from vireid.modules._layout import check_infrared
 
+Gather = Callable[[Tensor], Tensor]
 MetricLoss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -37,6 +39,8 @@ class Head(nn.Module):
         self, pool: nn.Module, channels: int, num_classes: int | None, metric: MetricLoss | None
     ) -> None:
         super().__init__()
+        if metric is not None and not callable(metric):
+            raise TypeError(f"metric must be a loss function such as wrt_loss, got {metric!r}")
         self.pool, self.neck, self.metric = pool, BNNeck(channels), metric
         self.classifier = None
         if num_classes is not None:
@@ -44,8 +48,9 @@ class Head(nn.Module):
             self.classifier = nn.Linear(channels, num_classes, bias=False)
             nn.init.normal_(self.classifier.weight, std=0.001)
 
-    def forward(self, maps: Tensor, frames: int) -> Branch:
+    def forward(self, maps: Tensor, frames: int, gather: Gather | None) -> Branch:
         pooled = self.pool(maps).to(self.neck.weight.dtype).unflatten(0, (-1, frames)).mean(1)
+        pooled = gather(pooled) if gather else pooled
         normalized = self.neck(pooled)
         logits = None if self.classifier is None else self.classifier(normalized)
         return Branch(pooled, normalized, logits)
@@ -73,9 +78,18 @@ class ReIDModel(nn.Module):
         raise NotImplementedError
 
     def forward(
-        self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
+        self,
+        images: Tensor,
+        infrared: Tensor,
+        shapes: Tensor | None = None,
+        *,
+        gather: Gather | None = None,
     ) -> dict[str, Branch]:
-        """Each branch by name. The ``"shape"`` branch is there only if ``shapes`` are given."""
+        """Each branch by name. The ``"shape"`` branch is there only if ``shapes`` are given.
+
+        With :func:`vireid.training.gather` as ``gather``, the branches hold every process's images,
+        so the BNNecks and losses see the whole batch. Gather the labels too.
+        """
         self.check_inputs(images, infrared, shapes)
         frames = images.shape[1] if images.ndim == 5 else 1
         maps = self.maps(
@@ -83,11 +97,11 @@ class ReIDModel(nn.Module):
             infrared[:, None].expand(-1, frames).flatten(),
             None if shapes is None else shapes.expand_as(images).flatten(0, -4),
         )
-        return {name: head(maps[name], frames) for name, head in self.heads.items() if name in maps}
+        heads = [(name, head) for name, head in self.heads.items() if name in maps]
+        return {name: head(maps[name], frames, gather) for name, head in heads}
 
     def check_inputs(self, images: Tensor, infrared: Tensor, shapes: Tensor | None) -> None:
-        if not isinstance(images, Tensor):
-            raise TypeError(f"images must be a tensor, got {type(images).__name__}")
+        check_type("images", images, Tensor)
         laid_out = images.ndim in (4, 5) and images.shape[-3] == 3 and images.numel() > 0
         if not laid_out or not images.is_floating_point():
             raise ValueError(
@@ -99,18 +113,16 @@ class ReIDModel(nn.Module):
             return
         if "shape" not in self.heads:
             raise ValueError(f"shapes were given, but this {type(self).__name__} takes none")
-        if shapes.shape not in (images.shape, images[..., :1, :, :].shape):
+        check_type("shapes", shapes, Tensor)
+        layouts = images.shape, images[..., :1, :, :].shape
+        if shapes.shape not in layouts or not shapes.is_floating_point():
             raise ValueError(
-                f"shapes must be laid out like the images, {tuple(images.shape)}, "
-                f"with 1 or 3 channels, got {tuple(shapes.shape)}"
+                "shapes must be normalised floats laid out like the images, "
+                f"{tuple(images.shape)}, with 1 or 3 channels, "
+                f"got {shapes.dtype} {tuple(shapes.shape)}"
             )
 
-    def losses(
-        self,
-        branches: dict[str, Branch],
-        labels: Tensor,
-        gather: Callable[[Tensor], Tensor] = lambda tensor: tensor,
-    ) -> dict[str, Tensor]:
+    def losses(self, branches: dict[str, Branch], labels: Tensor) -> dict[str, Tensor]:
         """The named loss terms, whose plain sum is the training loss.
 
         Each supervised branch gives ``<branch>_id`` (cross-entropy) and ``<branch>_metric``. A
@@ -119,17 +131,17 @@ class ReIDModel(nn.Module):
         Args:
             branches: What :meth:`forward` returned.
             labels: ``(B,)`` class numbers.
-            gather: Applied to the metric losses' inputs; see :func:`vireid.training.gather`.
         """
         if "shape" in self.heads and "shape" not in branches:
             raise ValueError("the losses need the shape branch: pass shapes to the model")
-        terms, all_labels = {}, gather(labels)
+        labels = class_numbers(labels, branches["appearance"].pooled.shape[0])
+        terms = {}
         for name, branch in branches.items():
             metric = self.heads[name].metric
             if branch.logits is not None:
                 terms[f"{name}_id"] = F.cross_entropy(branch.logits.float(), labels)
             if callable(metric):
-                terms[f"{name}_metric"] = metric(gather(branch.pooled), all_labels)
+                terms[f"{name}_metric"] = metric(branch.pooled, labels)
         if "shape" in branches:
             student, prototypes = branches["student"], self.heads["shape"].classifier.weight  # type: ignore[union-attr]
             terms["sfp_feature"] = sfp_feature_loss(student.pooled, branches["shape"].pooled)
@@ -143,7 +155,8 @@ class ReIDModel(nn.Module):
         Each of :attr:`parts` is scaled to unit length, and so is their concatenation.
         """
         with evaluating(self):
-            return join(self(images, infrared), self.parts)
+            self.check_inputs(images, infrared, None)
+            return join(self(images.to(next(self.parameters()).dtype), infrared), self.parts)
 
 
 def join(branches: dict[str, Branch], parts: Sequence[str]) -> Tensor:

@@ -1,6 +1,7 @@
 """Reading weights without running pickled code."""
 
 import errno
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +19,8 @@ FILE_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".t", ".tar")
 
 def read_weights(source: StrPath) -> dict[str, Any]:
     """The dictionary in a PyTorch or safetensors file, or in a Hugging Face repository."""
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"weights must be a file or a Hugging Face name, got {source!r}")
     path = Path(source)
     named_repository = isinstance(source, str) and HUB_NAME.fullmatch(source)
     if named_repository and path.suffix not in FILE_SUFFIXES and not path.exists():
@@ -32,7 +35,7 @@ def read_weights(source: StrPath) -> dict[str, Any]:
     except Exception as error:  # The readers raise a dozen types on damaged files.
         raise ValueError(
             f"{path}: expected a whole file of tensors and plain values; this one is truncated, "
-            f"damaged or needs pickled code, which is never run ({type(error).__name__})"
+            f"of another kind, or needs pickled code, which is never run ({type(error).__name__})"
         ) from error
     if not isinstance(content, dict):
         raise ValueError(f"{path}: expected a dictionary, got {type(content).__name__}")

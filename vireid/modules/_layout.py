@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
+from vireid._checks import check_type
+
 
 def as_map(name: str, features: Tensor, channels: int | None = None) -> Tensor:
     """View (B, N, C) tokens as a (B, C, N, 1) map; a map is returned as it is."""
+    check_type(name, features, Tensor)
     maps = features.mT.unsqueeze(-1) if features.ndim == 3 else features
     if maps.ndim != 4 or channels not in (None, maps.shape[1]):
         width = channels or "C"

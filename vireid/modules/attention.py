@@ -86,8 +86,12 @@ class CrossAttention(nn.Module):
         k, v = self.key(context), self.value(context)
         with autocast_off(q):
             left, right = self._factorise(self._attend(q, k, v), infrared)
-        update = left.to(q.dtype) @ right.to(q.dtype).T
+            dtype = left.dtype if q.dtype == torch.float16 else q.dtype
+            update = (left.to(dtype) @ right.to(dtype).T).to(q.dtype)
         return residual + like(rearrange(update, "b (h w) c -> b c h w", h=q.shape[2]), residual)
+
+    def extra_repr(self) -> str:
+        return f"softmax={self.softmax}"
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Norm(QKᵀ)V as (B, N, d), in at least float32: it is cubic, and overflows float16."""
@@ -119,10 +123,7 @@ class CrossAttention(nn.Module):
             covariance = selected_mean(attended.mT @ attended / positions, selected)
             mean, variance = offset, (weight @ covariance * weight).sum(1).clamp(min=0)
             track_statistics(norm, mean, variance, selected.sum() * positions)
-        inverse_deviation = (variance + norm.eps).rsqrt()
-        weight = weight * inverse_deviation[:, None]
-        # Moving this size from one factor to the other keeps both within float16's range.
-        size = weight.detach().abs().amax(0).clamp(min=1e-20)
-        shift = norm.bias + norm.weight * (offset - mean) * inverse_deviation
-        left = F.pad(attended * size, (0, 1), value=1.0) * selected[:, None, None]
-        return left, torch.cat([norm.weight[:, None] * weight / size, shift[:, None]], dim=1)
+        scale = norm.weight * (variance + norm.eps).rsqrt()
+        shift = norm.bias + scale * (offset - mean)
+        left = F.pad(attended, (0, 1), value=1.0) * selected[:, None, None]
+        return left, torch.cat([scale[:, None] * weight, shift[:, None]], dim=1)

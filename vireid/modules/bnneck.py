@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from vireid._checks import check_count
+from vireid._checks import check_count, check_type
 
 
 class BNNeck(nn.BatchNorm1d):
@@ -30,6 +30,7 @@ class BNNeck(nn.BatchNorm1d):
 
     def forward(self, input: Tensor) -> Tensor:
         """Normalise each channel over the batch."""
+        check_type("input", input, Tensor)
         if input.shape[1:] != (self.num_features,):
             raise ValueError(
                 f"input must have shape (B, {self.num_features}), got {tuple(input.shape)}"

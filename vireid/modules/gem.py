@@ -9,13 +9,14 @@ from vireid.modules._layout import as_map
 class GeM(nn.Module):
     r"""Generalised-mean pooling (ScRL, Eq. 1): ``(B, C, H, W)`` or ``(B, N, C)`` to ``(B, C)``.
 
-    .. math:: f_c = \max\Big(\frac1N \sum_n \max(x_{cn}, 0)^p,\ 10^{-12}\Big)^{1/p}
+    .. math:: f_c = \max\Big(\frac1N \sum_n \max(x_{cn}, 0)^p,\ 10^{-4\max(3, p)}\Big)^{1/p}
 
     After a ReLU this is AGW's pooling. The inner clamp is ours: AFE's output can be negative, and
     the root would then be NaN. The powers are taken in at least float32.
 
     Args:
-        p: The fixed exponent. 1 is the mean; larger values approach the maximum.
+        p: The fixed exponent. 1 is the mean, and larger values favour the peaks. Above 9 the
+            powers would leave float32's range.
 
     Example:
         >>> import torch
@@ -25,8 +26,8 @@ class GeM(nn.Module):
 
     def __init__(self, p: float = 3.0) -> None:
         super().__init__()
-        if not 1 <= p < float("inf"):
-            raise ValueError(f"p must be a finite number of at least 1, got {p}")
+        if not 1 <= p <= 9:
+            raise ValueError(f"p must be from 1 to 9, got {p}")
         self.p = p
 
     def forward(self, features: Tensor) -> Tensor:
@@ -34,7 +35,7 @@ class GeM(nn.Module):
         maps = as_map("features", features)
         powers = maps.clamp(min=0).to(torch.promote_types(maps.dtype, torch.float32)).pow_(self.p)
         # A floor rather than AGW's added constant, which ONNX's optimiser would take for zero.
-        pooled = powers.mean((2, 3)).clamp(min=1e-12).pow(1 / self.p)
+        pooled = powers.mean((2, 3)).clamp(min=1e-4 ** max(3, self.p)).pow(1 / self.p)
         return pooled.to(maps.dtype) if maps.is_floating_point() else pooled
 
     def extra_repr(self) -> str:

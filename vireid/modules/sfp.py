@@ -4,6 +4,8 @@ import copy
 
 from torch import Tensor, nn
 
+from vireid._checks import check_type
+
 
 class SFP(nn.Module):
     r"""The student of shape feature propagation (ScRL, Section 3.3).
@@ -27,8 +29,7 @@ class SFP(nn.Module):
 
     def __init__(self, stage: nn.Module) -> None:
         super().__init__()
-        if not isinstance(stage, nn.Module):
-            raise TypeError(f"stage must be a torch.nn.Module, got {type(stage).__name__}")
+        check_type("stage", stage, nn.Module)
         self.stage = copy.deepcopy(stage).requires_grad_()
 
     def forward(self, features: Tensor) -> Tensor:

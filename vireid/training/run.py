@@ -8,11 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from vireid._checks import check_choice
+from vireid._checks import check_choice, check_count, check_type
 from vireid._files import StrPath, atomic_write, check_version
+from vireid.data.images import FILTERS
+from vireid.data.loader import check_image_size
 from vireid.losses import WRTLoss
+from vireid.losses.wrt import FORMS
 from vireid.models import ABLATIONS, CRI, Baseline, ReIDModel, ScRL
 from vireid.models.weights import load_strictly, read_weights
 from vireid.training.trainer import Trainer
@@ -53,11 +57,20 @@ class RunSettings:
 
     def __post_init__(self) -> None:
         check_choice("model", self.model, MODELS)
-        ablations = ABLATIONS if self.model == "scrl" else ()
-        check_choice(f"ablation, for {self.model},", self.ablation, (None, *ablations))
-        forms = ("paper",) if self.model == "cri" else ("paper", "agw")
-        check_choice(f"wrt, for {self.model},", self.wrt, forms)
-        object.__setattr__(self, "image_size", tuple(self.image_size))
+        check_choice("ablation", self.ablation, (None, *ABLATIONS))
+        check_choice("wrt", self.wrt, FORMS)
+        check_choice("resample", self.resample, FILTERS)
+        check_image_size(self.image_size)
+        if self.ablation and self.model != "scrl":
+            raise ValueError(f"ablation {self.ablation!r} is for scrl, not for {self.model}")
+        if self.wrt != "paper" and self.model == "cri":
+            raise ValueError(f"wrt {self.wrt!r} is not for cri, which trains with a triplet loss")
+        object.__setattr__(self, "identities", np.asarray(self.identities).tolist())
+        object.__setattr__(self, "image_size", tuple(map(int, self.image_size)))
+        try:
+            json.dumps(self.recipe)
+        except TypeError as error:
+            raise TypeError(f"recipe must hold only JSON types: {error}") from error
 
     def build(self, weights: StrPath | None = None) -> ReIDModel:
         """A new model, from ImageNet ``weights`` if given."""
@@ -84,8 +97,9 @@ class Run:
         (1, False)
     """
 
-    def __init__(self, folder: Path, settings: RunSettings, state: dict[str, Any]) -> None:
-        self.folder, self.settings, self._state = folder, settings, state
+    def __init__(self, file: Path, settings: RunSettings, state: dict[str, Any]) -> None:
+        self._file, self._state = file, state
+        self.folder, self.settings = file.parent, settings
         self.epoch: int = state.get("epoch", 0)
 
     @classmethod
@@ -97,46 +111,61 @@ class Run:
                 f"{folder} is not empty, and a new run never overwrites: "
                 "resume it, or choose another folder"
             )
-        return cls(folder, settings, {})
+        return cls(folder / CHECKPOINT, settings, {})
 
     @classmethod
     def open(cls, folder: StrPath) -> "Run":
-        """Read a run's checkpoint."""
-        path = Path(folder) / CHECKPOINT
+        """Read the checkpoint in a run's folder, or a checkpoint file under any name."""
+        path = Path(folder) if Path(folder).is_file() else Path(folder) / CHECKPOINT
         if not path.is_file():
             raise FileNotFoundError(errno.ENOENT, "expected a run's checkpoint", str(path))
         state = read_weights(path)
         check_version(path, state.get("version"), FORMAT_VERSION)
         if missing := {"settings", "epoch", "model", "optimizer", "scaler"} - set(state):
             raise ValueError(f"{path} is not a whole checkpoint: it lacks {sorted(missing)}")
-        return cls(Path(folder), RunSettings(**json.loads(state["settings"])), state)
+        return cls(path, RunSettings(**json.loads(state["settings"])), state)
 
     def save(self, trainer: Trainer, epoch: int) -> None:
         """Replace the checkpoint, ``epoch`` epochs in. If interrupted, the old one stays whole."""
+        check_type("trainer", trainer, Trainer)
+        check_count("epoch", epoch, minimum=0)
+        with torch.device("meta"):
+            differing = _layers(trainer.model) ^ _layers(self.settings.build())
+        if differing:
+            raise ValueError(
+                f"the settings would rebuild another model, which differs at {min(differing)}; "
+                "save a custom model's state_dict() instead"
+            )
         for draft in self.folder.glob(DRAFTS):  # Left by a process that was killed while saving.
             draft.unlink()
         header = {"version": FORMAT_VERSION, "settings": json.dumps(asdict(self.settings))}
         # Written straight to the file, a full disk would surface as an obscure RuntimeError.
         content = io.BytesIO()
-        torch.save({**header, "epoch": epoch, **trainer.state_dict()}, content)
-        with atomic_write(self.folder / CHECKPOINT) as file:
+        torch.save({**header, "epoch": int(epoch), **trainer.state_dict()}, content)
+        with atomic_write(self._file) as file:
             file.write(content.getbuffer())
-        self.epoch, self._state = epoch, {}
+        self.epoch, self._state = int(epoch), {}
 
     def restore(self, trainer: Trainer) -> None:
         """Put the saved model, optimiser and loss scaler into ``trainer``."""
         state = self._saved()
-        load_strictly(trainer.model, state["model"], self.folder / CHECKPOINT)
+        load_strictly(trainer.model, state["model"], self._file)
         trainer.load_state_dict(state)
 
     def load_model(self) -> ReIDModel:
         """The saved model, on the CPU, in evaluation mode."""
         with torch.random.fork_rng(devices=[]):
             model = self.settings.build()
-        load_strictly(model, self._saved()["model"], self.folder / CHECKPOINT)
+        load_strictly(model, self._saved()["model"], self._file)
         return model.eval()
 
     def _saved(self) -> dict[str, Any]:
         # Handed over, not kept: an optimiser adopts these tensors and changes them.
-        state, self._state = self._state or Run.open(self.folder)._state, {}
+        state, self._state = self._state or Run.open(self._file)._state, {}
         return state
+
+
+def _layers(model: ReIDModel) -> set[str]:
+    """What shapes a model's output besides its weights."""
+    layers = ((name, layer) for name, layer in model.named_modules() if ".metric" not in name)
+    return {f"{name}: {type(layer).__name__}({layer.extra_repr()})" for name, layer in layers}

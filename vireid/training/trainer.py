@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from vireid._checks import check_choice
+from vireid._checks import check_choice, check_type
 from vireid._distributed import current_world, gather
 from vireid.models import ReIDModel
 
@@ -26,7 +26,7 @@ class Trainer:
     """Adam steps on a model's losses, with no wait for the device until :meth:`summary`.
 
     It moves the model to the device, in channels-last layout. After :func:`join_world` under
-    ``torchrun`` it uses DistributedDataParallel, with metric losses over the gathered batch.
+    ``torchrun`` it uses DistributedDataParallel, with the heads and losses on the gathered batch.
 
     Args:
         model: The model to train.
@@ -58,24 +58,35 @@ class Trainer:
         precision: torch.dtype | None = None,
         compile: bool = False,
     ) -> None:
+        check_type("model", model, ReIDModel)
+        if any(parameter.itemsize < 4 for parameter in model.parameters()):
+            raise TypeError("model must have float32 weights; for half precision, set precision")
+        for name, value in (("rate", rate), ("classifier_rate", classifier_rate)):
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a positive number, got {value}")
         world = current_world()
         self.device = torch.device(device or world.device)
         self.precision = precision or _best_precision(self.device)
         check_choice("precision", self.precision, (torch.float32, torch.bfloat16, torch.float16))
-        self.model = model.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
-        self._rates = (rate, classifier_rate)
+        self._channels_last = self.device.type != "cpu" or not any(
+            map(_crashes_onednn, model.modules())
+        )
+        layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        self.model = model.to(self.device, memory_format=layout).train()  # type: ignore[call-overload]
+        self._rates = (float(rate), float(classifier_rate))  # NumPy's would be pickled.
         groups: list[dict[str, Any]] = [{"params": [], "lr": value} for value in self._rates]
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                groups[name.startswith("heads.") and ".classifier." in name]["params"].append(
-                    parameter
-                )
-        self.optimizer = torch.optim.Adam(groups, weight_decay=weight_decay, fused=True)
+                is_classifier = name.startswith("heads.") and ".classifier." in name
+                groups[is_classifier]["params"].append(parameter)
+        self.optimizer = torch.optim.Adam(groups, weight_decay=float(weight_decay), fused=True)
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=self.precision == torch.float16
         )
 
-        self._objective: Callable[..., tuple[dict[str, Tensor], Tensor]] = _Objective(model)
+        self._objective: Callable[..., tuple[dict[str, Tensor], Tensor]] = _Objective(
+            model, self.precision
+        )
         if world.size > 1:
             self._objective = DistributedDataParallel(self._objective, gradient_as_bucket_view=True)
         self._graphed = compile and self.device.type == "cuda" and world.size == 1
@@ -88,18 +99,20 @@ class Trainer:
     def scale_rates(self, factor: float) -> None:
         """Set both learning rates to ``factor`` times those given at the start."""
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = rate * factor
+            group["lr"] = rate * float(factor)
 
     def step(
         self, images: Tensor, infrared: Tensor, labels: Tensor, shapes: Tensor | None = None
     ) -> None:
         """Train on one batch; the arguments are those of :class:`~vireid.models.ReIDModel`."""
+        self.model.check_inputs(images, infrared, shapes)
+        check_type("labels", labels, Tensor)
+        if not self.model.training:
+            self.model.train()
         inputs = [self._place(tensor) for tensor in (images, infrared, labels, shapes)]
         if self._graphed:
             torch.compiler.cudagraph_mark_step_begin()
-        mixed = self.precision != torch.float32
-        with torch.autocast(self.device.type, self.precision if mixed else None, enabled=mixed):
-            terms, spreads = self._objective(*inputs)
+        terms, spreads = self._objective(*inputs)
         values = torch.stack(list(terms.values()))
         self._totals = self._totals + torch.cat([values.detach(), spreads])
         self._names, self._steps = list(terms), self._steps + 1
@@ -114,7 +127,7 @@ class Trainer:
         Call it now and then, and before saving: it is where a failed run is noticed.
 
         Raises:
-            TrainingError: If a loss or a weight is not finite, or a branch's features collapsed.
+            TrainingError: If a loss, gradient or weight is not finite, or features collapsed.
         """
         if not self._steps:
             return {}
@@ -126,6 +139,10 @@ class Trainer:
         weights = [parameter.detach() for parameter in self.model.parameters()]
         if not nn.utils.get_total_norm(weights, math.inf).isfinite():
             raise TrainingError("the losses are finite, but a weight is not; lower the rate")
+        if self.scaler.get_scale() < 1:
+            raise TrainingError(
+                "gradients overflow float16 at any loss scale, so nothing is learnt"
+            )
         for name, spread in zip(self.model.heads, means[len(terms) :], strict=True):
             if spread < COLLAPSED_SPREAD:
                 raise TrainingError(
@@ -149,23 +166,35 @@ class Trainer:
         if tensor is None:
             return None
         tensor = tensor.to(self.device, non_blocking=self.device.type == "cuda")
-        return tensor.movedim(-3, -1).contiguous().movedim(-1, -3) if tensor.ndim > 3 else tensor
+        if tensor.ndim > 3 and self._channels_last:
+            return tensor.movedim(-3, -1).contiguous().movedim(-1, -3)
+        return tensor.contiguous()
 
 
 class _Objective(nn.Module):
     """The model and its losses as one module, to be compiled and distributed together."""
 
-    def __init__(self, model: ReIDModel) -> None:
+    def __init__(self, model: ReIDModel, precision: torch.dtype) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.half_type = model, None if precision == torch.float32 else precision
 
     def forward(
         self, images: Tensor, infrared: Tensor, labels: Tensor, shapes: Tensor | None
     ) -> tuple[dict[str, Tensor], Tensor]:
-        branches = self.model(images, infrared, shapes)
+        # Around a compiled graph, autocast would also lower the float32 parts' backward pass.
+        with torch.autocast(images.device.type, self.half_type, enabled=self.half_type is not None):
+            branches = self.model(images, infrared, shapes, gather=gather)
+            terms = self.model.losses(branches, gather(labels))
         pooled = [branch.pooled.detach() for branch in branches.values()]
         spreads = [x.std(0).mean() / x.abs().mean().clamp(min=1e-12) for x in pooled]
-        return self.model.losses(branches, labels, gather), torch.stack(spreads)
+        return terms, torch.stack(spreads)
+
+
+def _crashes_onednn(layer: nn.Module) -> bool:
+    """In channels-last layout, a narrow strided 1×1 convolution's backward corrupts the heap."""
+    if not isinstance(layer, nn.Conv2d):
+        return False
+    return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16
 
 
 def _best_precision(device: torch.device) -> torch.dtype:
@@ -175,14 +204,13 @@ def _best_precision(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float16
 
 
-def worth_compiling(device: torch.device, steps: int) -> bool:
+def worth_compiling(device: torch.device | str, steps: int) -> bool:
     """Whether ``steps`` more steps repay compiling: on a GPU, 6,000 or more, if a compiler works.
 
-    >>> import torch
-    >>> worth_compiling(torch.device("cpu"), 100_000)
+    >>> worth_compiling("cpu", 100_000)
     False
     """
-    if device.type != "cuda" or steps < STEPS_TO_REPAY_COMPILING:
+    if torch.device(device).type != "cuda" or steps < STEPS_TO_REPAY_COMPILING:
         return False
     try:
         torch.compile(lambda x: (x + 1).sin())(torch.ones(8, device=device))
