@@ -40,6 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     flags, training = parser.parse_known_args(arguments)
     if taken := {"--model", "--ablation", "--seed"} & {flag.split("=")[0] for flag in training}:
         parser.error(f"{taken.pop()} is set by the table and --seeds")
+    training.insert(0, "--dataset=synthetic")  # A later --dataset wins.
 
     rows = [["", *FIGURES.values(), *(f"{branch} Rank-1" for branch in flags.alone)]]
     for label, variant in TABLES[flags.table].items():

@@ -80,8 +80,12 @@ def dataset_for(embedder: Embedder, flags: argparse.Namespace) -> Dataset:
     name = flags.dataset or recipe.get("dataset")
     own = recipe if name == recipe.get("dataset") else {}
     root, shapes, split = (getattr(flags, n) or own.get(n) for n in ("root", "shapes", "split"))
-    if name == "regdb" and not recipe and split is None:
+    if name == "regdb" and embedder.settings is None and split is None:
         raise ValueError("this file does not say which RegDB split it trained on: give --split")
+    if name == "regdb" and own and split not in (None, trained_split := own["split"] or 1):
+        raise ValueError(
+            f"the model trained on split {trained_split}, so on split {split}'s people"
+        )
     dataset = read_dataset(name, root, shapes if "shape" in embedder.model.parts else None, split)
     trained = set(embedder.settings.identities) if embedder.settings and own else set()
     if leaked := sorted(trained & {record.identity for record in dataset.test}):
@@ -124,7 +128,7 @@ def score_model(path: str, flags: argparse.Namespace) -> list[Report]:
         query, *galleries = (used.searchsorted(r) for r in (protocol.query, *protocol.galleries))
         settings = {**protocol.settings, "parts": embedder.model.parts}
         if embedder.settings and (recipe := embedder.settings.recipe):
-            settings |= {"epochs_trained": recipe["finished_epochs"], "training": recipe}
+            settings |= {"epochs_trained": recipe.get("finished_epochs"), "training": recipe}
         protocol = replace(protocol, query=query, galleries=tuple(galleries), settings=settings)
         options = {"rerank": rerank, "rerank_cameras": flags.rerank_cameras, "device": world.device}
         reports.append(score(features, protocol, **options))

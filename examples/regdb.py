@@ -16,10 +16,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--splits", type=int, nargs="+", default=range(1, 11))
     parser.add_argument("--rerank", choices=evaluate.RERANKERS, help="also score this re-ranker")
     flags, training = parser.parse_known_args(arguments)
+    if any(flag.split("=")[0] == "--split" for flag in training):
+        parser.error("name the splits with --splits")
 
     runs = {split: f"{flags.output}/split{split}" for split in flags.splits}
     for split, run in runs.items():
-        train.main([*training, "--dataset=regdb", f"--split={split}", "--output", run, "--resume"])
+        train.main(["--dataset=regdb", *training, f"--split={split}", "--output", run, "--resume"])
     rerank = ["--rerank", flags.rerank] if flags.rerank else []
     evaluate.main([*runs.values(), "--all", *rerank, "--json", f"{flags.output}/report.json"])
 

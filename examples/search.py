@@ -1,9 +1,11 @@
 """Enrol people from daytime pictures, save the gallery, and look up night-time pictures in it."""
 
 import argparse
+from pathlib import Path
 
-from vireid.data import READERS
+from vireid.data import READERS, Record
 from vireid.embedding import load_embedder
+from vireid.features import FeatureSet
 from vireid.metrics import choose_threshold
 from vireid.search import Gallery
 
@@ -11,20 +13,34 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", help="a run's folder")
 parser.add_argument("data", help="the folder tree or CSV file that it trained on")
 parser.add_argument("pictures", nargs="+", help="infrared pictures to look up")
-parser.add_argument("--gallery", default="gallery.npz", help="where the gallery is saved")
+parser.add_argument("--gallery", default="gallery.npz", help="made unless it exists")
 parser.add_argument(
     "--false-accepts", type=float, default=0.1, help="the share of strangers let in"
 )
 flags = parser.parse_args()
 
 embedder = load_embedder(flags.run)
-people = embedder.embed_records(READERS["folder"](flags.data).test)
-day, night = (people[people.modalities == side] for side in ("visible", "infrared"))
+queries = embedder.embed(flags.pictures, "infrared")
+dataset = READERS["folder"](flags.data)
 
-gallery = Gallery()
-gallery.add(day)
-gallery.save(flags.gallery)
 
+def embed(records: list[Record], modality: str) -> FeatureSet:
+    chosen = [record for record in records if record.modality == modality]
+    paths, names = [r.paths[0] for r in chosen], [r.identity for r in chosen]
+    return embedder.embed(paths, modality, identities=names)
+
+
+everyone = dataset.train + dataset.test
+if not Path(flags.gallery).exists():
+    gallery = Gallery()
+    gallery.add(embed(everyone, "visible"))
+    gallery.save(flags.gallery)
+gallery = Gallery.load(flags.gallery)
+
+# People whom the model trained on would make the threshold look better than it is.
+trained = set(embedder.settings.identities)
+night = embed([record for record in everyone if record.identity not in trained], "infrared")
+day = gallery.to_feature_set()
 point = choose_threshold(
     night.features,
     day.features,
@@ -34,8 +50,7 @@ point = choose_threshold(
 )
 print(f"A threshold of {point.threshold:.3f} accepts {point.true_accept_rate:.0%} of known people")
 
-queries = embedder.embed(flags.pictures, "infrared")
-answers = Gallery.load(flags.gallery).search(queries, k=3, threshold=point.threshold)
+answers = gallery.search(queries, k=3, threshold=point.threshold)
 for picture, matches in zip(flags.pictures, answers, strict=True):
     found = ", ".join(f"{match.identity} ({match.similarity:.3f})" for match in matches)
     print(f"{picture}: {found or 'no match'}")

@@ -30,7 +30,15 @@ from vireid.training import (
 
 SCRL = {"image_size": [384, 144], "identities": 8, "epochs": 120, "milestones": [40, 60]}
 CRI = {"image_size": [288, 144], "identities": 10, "epochs": 160, "milestones": [80, 120]}
-FREE_ON_RESUME = ("output", "resume", "epochs", "root", "shapes", "weights", "compile")
+FREE_ON_RESUME = ("output", "resume", "epochs", "root", "shapes", "compile")
+LEAST = {
+    "epochs": 1,
+    "steps_per_epoch": 1,
+    "identities": 2,
+    "warmup": 0,
+    "milestones": 1,
+    "seed": 0,
+}
 STEPS_PER_LOG = 50
 
 
@@ -38,7 +46,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     """The flags, filled in from the run that is resumed, or else from the paper's recipe."""
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--dataset", choices=[*READERS, "synthetic"], default="synthetic")
+    add("--dataset", choices=[*READERS, "synthetic"], help="default: synthetic")
     add("--root", type=absolute, help="the dataset's folder, or for 'folder' a CSV file")
     add("--shapes", type=absolute, help="the folder of shape maps, which ScRL trains with")
     add("--split", type=int, help="RegDB's split (default: 1)")
@@ -62,26 +70,30 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--wrt", choices=["paper", "agw"], default="paper", help="the form of the WRT loss")
 
     flags = parser.parse_args(arguments)
-    if flags.resume and not flags.output:
-        parser.error("--resume needs --output")
-    flags.resume = flags.resume and Path(flags.output, "checkpoint.pt").exists()
-    if flags.resume:
+    if (flags.resume or join_world().size > 1) and not flags.output:
+        parser.error("--resume and torchrun need --output")
+    if flags.resume and Path(flags.output, "checkpoint.pt").exists():
         stored = Run.open(flags.output).settings.recipe
         flags = parser.parse_args(arguments, argparse.Namespace(**stored))
         for name in sorted(stored.keys() - FREE_ON_RESUME):
             if (given := getattr(flags, name)) != stored[name]:
                 parser.error(f"the run has {name} {stored[name]}, so it cannot resume with {given}")
         return flags
+    if flags.resume and not flags.dataset:
+        parser.error(f"{flags.output} holds no run to resume; to start one there, give --dataset")
+    dataset = flags.dataset or "synthetic"
     parser.set_defaults(
+        dataset=dataset,
         **(CRI if flags.model == "cri" else SCRL),
         instances=2 if flags.dataset == "vcm" else 4,
         weights=f"timm/{flags.backbone}.tv_in1k",
-        output=f"runs/{flags.dataset}-{flags.model}-{time.strftime('%Y%m%d-%H%M%S')}",
+        output=f"runs/{dataset}-{flags.model}-{time.strftime('%Y%m%d-%H%M%S')}",
     )
     flags = parser.parse_args(arguments)
     flags.resume = False
-    if flags.epochs < 1:
-        parser.error(f"--epochs must be at least 1, got {flags.epochs}")
+    for name, least in LEAST.items():
+        if (value := getattr(flags, name)) is not None and np.any(np.less(value, least)):
+            parser.error(f"--{name.replace('_', '-')} must be at least {least}, got {value}")
     return flags
 
 
@@ -108,17 +120,15 @@ def open_run(flags: argparse.Namespace, records: list[Record], world: World) -> 
 
 
 def train(flags: argparse.Namespace, records: list[Record], world: World) -> None:
-    if flags.identities % world.size:
-        raise ValueError(
-            f"--identities {flags.identities} does not divide among {world.size} processes"
-        )
     is_cri, leads = flags.model == "cri", world.rank == 0
     run = open_run(flags, records, world)
-    if run.epoch >= flags.epochs:
+    if run.epoch > flags.epochs:
+        raise ValueError(f"--epochs is {flags.epochs}, but the run has finished {run.epoch}")
+    if run.epoch == flags.epochs:
         return
     sampler = IdentitySampler(
         records,
-        flags.identities // world.size,
+        flags.identities,
         flags.instances,
         steps=flags.steps_per_epoch,
         replacement=not is_cri,

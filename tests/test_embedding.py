@@ -87,7 +87,8 @@ def test_a_gallery_refuses_other_weights_or_preprocessing(model, records):
     gallery = Gallery()
     gallery.add(Embedder(model, SIZE).embed_records(records))
     assert gallery.search(Embedder(model, SIZE).embed_records(records))[2][0].row == 2
-    for other in (Embedder(model, (32, 16)), Embedder(as_if_trained(model), SIZE)):
+    prepared_otherwise = Embedder(model, (32, 16)), Embedder(model, SIZE, flip=True)
+    for other in (*prepared_otherwise, Embedder(as_if_trained(model), SIZE)):
         with pytest.raises(ValueError, match="different models"):
             gallery.search(other.embed_records(records))
 
@@ -103,9 +104,20 @@ def test_a_run_and_its_exported_weights_are_the_same_model(tmp_path, records, ki
     for path in (tmp_path, tmp_path / "checkpoint.pt", file):
         found = load_embedder(path).embed_records(records)
         assert found.model == expected.model and (found.features == expected.features).all()
+    export_safetensors(load_embedder(tmp_path, flip=True), file)
+    assert load_embedder(file).flip
     assert not any(
         name.startswith(("shape", "isr")) or "classifier" in name for name in load_file(file)
     )
+
+
+def test_a_picture_that_was_never_a_file_joins_a_gallery_of_files(model, records, tmp_path):
+    embedder, gallery, picture = Embedder(model, SIZE), Gallery(), Image.new("RGB", (9, 20))
+    gallery.add(embedder.embed(records[0].paths, "visible", identities="007"))
+    gallery.add(embedder.embed(picture, "visible", identities="Ana"))
+    gallery.save(tmp_path / "gallery.npz")
+    (matches,) = Gallery.load(tmp_path / "gallery.npz").search(embedder.embed(picture, "visible"))
+    assert [match[2:] for match in matches] == [("Ana", None), ("007", str(records[0].paths[0]))]
 
 
 def test_onnx_takes_any_batch_of_either_modality(tmp_path, model, records):

@@ -29,8 +29,7 @@ def test_a_stored_model_gives_its_stored_features_and_fingerprint(name):
     assert found.model == expected.model
 
 
-def test_a_stored_run_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # See narrow_resnet.
+def test_a_stored_run_resumes(tmp_path):
     run = Run.open(shutil.copytree(FIXTURES / "run-v1", tmp_path / "run"))
     trainer, labels = Trainer(run.settings.build()), torch.tensor([0, 0, 1, 1])
     run.restore(trainer)

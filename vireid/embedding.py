@@ -20,12 +20,14 @@ from vireid._extras import require, track
 from vireid._files import StrPath, check_version
 from vireid._labels import as_modalities
 from vireid.data import Loader, Record, load_image, normalize
+from vireid.data._pixels import as_picture
 from vireid.data.images import FILTERS
 from vireid.data.loader import check_image_size, in_background
 from vireid.features import FeatureSet
 from vireid.models import InferenceNetwork, ReIDModel, load_agw
 from vireid.models.inference import inference_copy
 from vireid.models.weights import load_strictly, read_weights
+from vireid.modules import CrossAttention, GeM
 from vireid.training import Run, RunSettings
 
 __all__ = ["Embedder", "load_embedder"]
@@ -74,19 +76,15 @@ class Embedder:
         check_image_size(image_size)
         check_choice("resample", resample, FILTERS)
         self.device = torch.device(device or default_device())
-        self.batch_size = (
-            (256 if self.device.type == "cuda" else 32) if batch_size is None else batch_size
-        )
+        usual = 256 if self.device.type == "cuda" else 32
+        self.batch_size = usual if batch_size is None else batch_size
         check_count("batch_size", self.batch_size)
         self.image_size = (int(image_size[0]), int(image_size[1]))
         self.resample, self.flip = resample, flip
-        self.model = inference_copy(model, model.parts if parts is None else parts).cpu()
+        self.model = inference_copy(model, parts).cpu()
         self.settings: RunSettings | None = None
         self._network = InferenceNetwork(self.model, self.device)
-        digest = hashlib.sha256(json.dumps([self.image_size, resample, self.model.parts]).encode())
-        for tensor in self.model.state_dict().values():
-            digest.update(tensor.contiguous().numpy())
-        self.fingerprint = digest.hexdigest()[:16]
+        self.fingerprint = _fingerprint(self.model, [self.image_size, resample, bool(flip)])
 
     def embed(
         self,
@@ -103,19 +101,21 @@ class Embedder:
             images: One or several paths, PIL images, ``(3, H, W)`` tensors or ``(H, W, 3)`` arrays,
                 or a batch of either. Pixels are RGB or grey, and uint8 or floats in [0, 1].
             modality: ``"visible"`` or ``"infrared"``, for all or for each.
-            identities: Labels to keep with the features.
+            identities: Labels to keep with the features, one for all or one for each.
             cameras: Likewise.
             progress: Show a progress bar; by default for several batches, if tqdm is installed.
         """
-        single = isinstance(images, str | os.PathLike | Image.Image) or getattr(
-            images, "ndim", 0
-        ) in (2, 3)
+        axes = getattr(images, "ndim", 0)
+        single = isinstance(images, str | os.PathLike | Image.Image) or axes in (2, 3)
         pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
         if not pictures:
             raise ValueError("images must hold at least one picture, got none")
         if "shape" in self.model.parts:
             raise ValueError("the shape branch needs shape maps: use embed_records")
-        each = [modality] * len(pictures) if isinstance(modality, str) else modality
+        each, identities, cameras = (
+            [labels] * len(pictures) if np.isscalar(labels) else labels
+            for labels in (modality, identities, cameras)
+        )
         modalities = as_modalities(each, len(pictures))
         on_disk = all(isinstance(picture, str | os.PathLike) for picture in pictures)
         # Built first, so that a bad label is refused before the long work.
@@ -130,7 +130,7 @@ class Embedder:
         def decode(start: int) -> Pixels:
             rows = slice(start, start + self.batch_size)
             arrays = [
-                load_image(_openable(p), self.image_size, self.resample) for p in pictures[rows]
+                load_image(as_picture(p), self.image_size, self.resample) for p in pictures[rows]
             ]
             pixels = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
             return pixels, None, torch.from_numpy(modalities[rows] == "infrared")
@@ -206,38 +206,22 @@ class Embedder:
         return replace(labels, features=features, model=self.fingerprint, flip=self.flip)
 
 
-def _openable(picture: Any) -> StrPath | Image.Image:
-    """An array or tensor as a PIL image, so that it is resized exactly as a file would be."""
-    if not isinstance(picture, Tensor | np.ndarray):
-        return picture
-    if isinstance(picture, Tensor):
-        tensor = picture.detach().cpu()
-        tensor = tensor.float() if tensor.is_floating_point() else tensor
-        pixels = (tensor.movedim(0, -1) if tensor.ndim == 3 else tensor).numpy()
-    else:
-        pixels = picture
-    if pixels.ndim not in (2, 3) or pixels.shape[2:] not in ((), (1,), (3,)) or not pixels.size:
-        raise ValueError(
-            "images must hold (3, H, W) tensors or (H, W, 3) arrays, or grey ones; "
-            f"got a {type(picture).__name__} of shape {tuple(picture.shape)}"
-        )
-    if pixels.dtype.kind == "f" and pixels.min() >= 0 and pixels.max() <= 1:
-        pixels = (pixels.astype(np.float32) * 255).round().astype(np.uint8)
-    pixels = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-    if pixels.dtype != np.uint8 and (pixels.dtype != np.uint16 or pixels.ndim == 3):
-        raise ValueError(
-            "images must be uint8, grey uint16, or floats in [0, 1] that are not yet normalised; "
-            f"got {pixels.dtype} from {pixels.min():.3g} to {pixels.max():.3g}"
-        )
-    return Image.fromarray(np.ascontiguousarray(pixels))
+def _fingerprint(model: ReIDModel, preparation: list[Any]) -> str:
+    """A hash of all that decides the features. Stored galleries hold it, so it must not change."""
+    exponents = [float(layer.p) for layer in model.modules() if isinstance(layer, GeM)]
+    softmaxes = [layer.softmax for layer in model.modules() if isinstance(layer, CrossAttention)]
+    digest = hashlib.sha256(json.dumps([preparation, model.parts, exponents, softmaxes]).encode())
+    for tensor in model.state_dict().values():
+        digest.update(tensor.contiguous().numpy())
+    return digest.hexdigest()[:16]
 
 
 def load_embedder(path: StrPath, **options: Any) -> Embedder:
     """Load a trained model with its preprocessing.
 
     Args:
-        path: A run's folder, weights from :func:`~vireid.export.export_safetensors`, or an AGW or
-            CAJ checkpoint.
+        path: A run's folder or ``.pt`` file, weights from
+            :func:`~vireid.export.export_safetensors`, or an AGW or CAJ checkpoint.
         **options: ``flip``, ``parts``, ``device`` and ``batch_size``, as for :class:`Embedder`.
 
     Example:
@@ -249,11 +233,12 @@ def load_embedder(path: StrPath, **options: Any) -> Embedder:
     """
     path = Path(path)
     if path.suffix == ".safetensors":
-        settings, model = _load_exported(path)
-    elif path.is_file() and path.name != "checkpoint.pt":
+        settings, model, flip = _load_exported(path)
+        options.setdefault("flip", flip)
+    elif path.is_file() and path.suffix != ".pt":
         return Embedder(load_agw(path), (288, 144), **options)
     else:
-        run = Run.open(path.parent if path.is_file() else path)
+        run = Run.open(path)
         settings = replace(
             run.settings, recipe={**run.settings.recipe, "finished_epochs": run.epoch}
         )
@@ -263,17 +248,18 @@ def load_embedder(path: StrPath, **options: Any) -> Embedder:
     return embedder
 
 
-def _load_exported(path: Path) -> tuple[RunSettings, ReIDModel]:
+def _load_exported(path: Path) -> tuple[RunSettings, ReIDModel, bool]:
     state = read_weights(path)
     with require("safetensors", "export").safe_open(path, "pt") as file:
         header = json.loads((file.metadata() or {}).get("vireid", "{}"))
+    if not header:
+        raise ValueError(f"{path} was not written by export_safetensors: it has no vireid metadata")
     check_version(path, header.get("version"), WEIGHTS_FORMAT_VERSION)
     if header["architecture"] is None:
         raise ValueError(f"{path} holds a model that was not loaded from a run: build it yourself")
-    settings = RunSettings(
-        [], **header["architecture"], image_size=header["image_size"], resample=header["resample"]
-    )
+    preparation = {name: header[name] for name in ("image_size", "resample")}
+    settings = RunSettings([], **header["architecture"], **preparation, recipe=header["trained_on"])
     with torch.random.fork_rng(devices=[]):
         model = inference_copy(replace(settings, identities=[0]).build(), header["parts"])
     load_strictly(model, state, path)
-    return settings, model
+    return settings, model, header["flip"]

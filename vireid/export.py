@@ -72,6 +72,8 @@ def _header(embedder: Embedder) -> str:
     header: dict[str, Any] = {
         "version": WEIGHTS_FORMAT_VERSION,
         "architecture": settings and {name: getattr(settings, name) for name in names},
+        "trained_on": settings
+        and {name: settings.recipe.get(name) for name in ("dataset", "split")},
         "parts": embedder.model.parts,
         "fingerprint": embedder.fingerprint,
         "image_size": embedder.image_size,

@@ -54,9 +54,9 @@ def test_mean_and_sample_deviation():
 
 
 def test_one_run_has_no_spread_and_is_called_one_run():
-    summary = summarize([run()], expected_runs=3)
+    summary = summarize([run()])
     assert summary.plain["mean_ap"] == (0.5, None)
-    assert str(summary).startswith("One run (PARTIAL: 1 of 3 runs)")
+    assert str(summary).startswith("One run\n")
 
 
 @pytest.mark.parametrize(

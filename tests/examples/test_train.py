@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,9 @@ import train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.data import trees
+from vireid.embedding import load_embedder
 from vireid.evaluation import load_report, score
+from vireid.export import export_safetensors
 from vireid.features import load_features
 from vireid.training import Run, TrainingError
 
@@ -58,7 +61,7 @@ def test_each_layout_trains_and_evaluates(tmp_path, dataset, model):
     outputs = ["--json", f"{run}/hhcr.json", "--features", f"{run}/features.npz"]
     (again,) = evaluate.main([run, "--rerank", "hhcr", *outputs])
     stored = score(load_features(f"{run}/features.npz"))
-    assert again.plain.mean_ap == stored.plain.mean_ap == pytest.approx(trained.plain.mean_ap)
+    assert [again.plain.mean_ap, stored.plain.mean_ap] == pytest.approx([trained.plain.mean_ap] * 2)
     settings = json.loads(Path(run, "hhcr.json").read_text())["settings"]
     assert settings["flip"] is False and "k6" in settings["rerank"]["chosen"][0]
     assert len(evaluate.main([run, "--all"])) == (4 if dataset == "sysu" else 2)
@@ -70,6 +73,20 @@ def test_the_defaults_are_the_papers():
     assert [getattr(scrl, name) for name in names] == [[384, 144], 8, 4, 120, 10, [40, 60], 3.5e-4]
     assert [getattr(cri, name) for name in names] == [[288, 144], 10, 4, 160, 10, [80, 120], 3.5e-4]
     assert scrl.weights == "timm/resnet50.tv_in1k" and train.parse(["--dataset=vcm"]).instances == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--warmup=-1"], "--warmup must be at least 0"),
+        (["--identities=1"], "--identities must be at least 2"),
+        (["--resume", "--output=mistyped"], "holds no run to resume"),
+    ],
+)
+def test_bad_flags_are_refused_at_once(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        train.parse(flags)
+    assert message in capsys.readouterr().err
 
 
 @on_cpu
@@ -111,8 +128,19 @@ def test_evaluation_refuses_what_it_cannot_honestly_score(tmp_path):
     with pytest.raises(SystemExit, match=r"checkpoint\.pt"):
         evaluate.run_command(lambda: evaluate.main([run]))
     train.main([*flags_for(tmp_path, "regdb"), "--output", run])
+    lists = tmp_path / "my data/images/idx"
+    other = Path(shutil.copytree(lists.parent, tmp_path / "other"), "idx")
+    for file in lists.glob("*_2.txt"):
+        shutil.copy(file, other / file.name.replace("_2", "_1"))
     with pytest.raises(ValueError, match=r"trained on \d test identities"):
-        evaluate.main([run, "--split", "2"])
+        evaluate.main([run, "--root", str(other.parent)])
+    export_safetensors(load_embedder(run), f"{run}/model.safetensors")
+    with pytest.raises(ValueError, match="trained on split 1"):
+        evaluate.main(
+            [f"{run}/model.safetensors", "--root", f"{tmp_path}/my data/images", "--split=2"]
+        )
+    with pytest.raises(ValueError, match="one model"):
+        evaluate.main([run, run])
     with pytest.raises(ValueError, match="--mode does not apply to regdb"):
         evaluate.main([run, "--mode", "indoor"])
 

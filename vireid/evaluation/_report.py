@@ -80,6 +80,8 @@ def load_report(path: StrPath) -> Report:
     try:
         content = json.loads(Path(path).read_bytes())
         check_version(path, content["version"], FORMAT_VERSION)
+        if "reports" in content:
+            raise ValueError(f"{path} holds several reports; read it with the json module")
         plain, reranked = (
             part and Scores(**{**part, "cmc": np.array(part["cmc"])})
             for part in (content["plain"], content["reranked"])
@@ -127,7 +129,9 @@ def table(settings: Mapping[str, Any], plain: Any, reranked: Any) -> str:
 
 def _described(settings: Mapping[str, Any], prefix: str = "") -> str:
     parts = [f"{name}={_brief(value)}" for name, value in settings.items() if value is not None]
-    return textwrap.fill(prefix + ", ".join(parts), 100, subsequent_indent="  ")
+    return textwrap.fill(
+        prefix + ", ".join(parts), 100, subsequent_indent="  ", break_long_words=False
+    )
 
 
 def _brief(value: Any) -> str:

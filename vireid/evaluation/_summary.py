@@ -68,7 +68,7 @@ class Summary:
         return f"{title}\n{table(self.settings, *rows)}"
 
 
-def summarize(reports: Iterable[Report], *, expected_runs: int | None = None) -> Summary:
+def summarize(reports: Iterable[Report]) -> Summary:
     """Mean and spread over the reports of several models, such as RegDB's splits or seeds.
 
     Reports of different protocols, flips or re-rankers are refused, and so is one model scored on
@@ -76,7 +76,6 @@ def summarize(reports: Iterable[Report], *, expected_runs: int | None = None) ->
 
     Args:
         reports: One per trained model.
-        expected_runs: Also label the summary partial if there are fewer reports than this.
 
     Example:
         >>> from vireid.metrics import Scores
@@ -102,13 +101,13 @@ def summarize(reports: Iterable[Report], *, expected_runs: int | None = None) ->
             shared[name] = first
         elif name in MUST_AGREE:
             raise ValueError(f"reports must agree on {name}, got {first!r} and {different[0]!r}")
-    _check_one_split_per_model(settings)
+    _check_models_differ(settings)
     reranked = [report.reranked for report in reports if report.reranked is not None]
     return Summary(
         _spreads([report.plain for report in reports]),
         _spreads(reranked) if reranked else None,
         len(reports),
-        _missing(settings, expected_runs),
+        _missing(settings),
         shared,
     )
 
@@ -119,12 +118,12 @@ def _without_choices(settings: dict[str, Any]) -> dict[str, Any]:
     return {**settings, "rerank": rerank and {**rerank, "chosen": None}}
 
 
-def _check_one_split_per_model(settings: list[dict[str, Any]]) -> None:
-    pairs = {(one["model"], one.get("split")) for one in settings if one.get("model")}
-    if len(pairs) > len(dict(pairs)):
+def _check_models_differ(settings: list[dict[str, Any]]) -> None:
+    models = [one["model"] for one in settings if one.get("model")]
+    if len(set(models)) < len(models):
         raise ValueError(
-            "reports score one model on several splits, whose test sets hold people that it was "
-            "trained on; train one model per split"
+            "reports score one model twice, or on several splits, whose test sets hold people that "
+            "it was trained on; train one model per seed and split"
         )
 
 
@@ -137,15 +136,13 @@ def _spreads(runs: list[Scores]) -> dict[str, Spread]:
     }
 
 
-def _missing(settings: list[dict[str, Any]], expected_runs: int | None) -> str | None:
+def _missing(settings: list[dict[str, Any]]) -> str | None:
     if settings[0].get("dataset") == "regdb":
         counts = [sum(one.get("split") == split for one in settings) for split in REGDB_SPLITS]
         if not all(counts):
             return f"{sum(map(bool, counts))} of RegDB's {len(REGDB_SPLITS)} splits"
         if len(set(counts)) > 1:
             return "some of RegDB's splits have fewer runs than others"
-    if expected_runs is not None and len(settings) < expected_runs:
-        return f"{len(settings)} of {expected_runs} runs"
     return None
 
 

@@ -91,7 +91,7 @@ def plot_activations(images: Sequence[Any], maps: Array | Mapping[str, Array]) -
     from dark to bright, so it reads without colour.
 
     Args:
-        images: N paths, PIL images, or (3, H, W) or (H, W, 3) arrays that are uint8 or in [0, 1].
+        images: N paths, PIL images, (3, H, W) tensors or (H, W, 3) arrays, uint8 or in [0, 1].
         maps: (N, C, h, w) feature maps, or ``{title: maps}`` for a row each.
 
     Example:
@@ -147,22 +147,10 @@ def _heat(maps: Any, count: int) -> np.ndarray:
 
 
 def _pixels(image: Any) -> np.ndarray:
-    from PIL import Image
-
+    from vireid.data._pixels import as_picture
     from vireid.data.images import load_image
 
-    if isinstance(image, Tensor | np.ndarray):
-        if isinstance(image, Tensor):
-            image = image.detach().cpu()
-            image = (image.float() if image.is_floating_point() else image).numpy()
-        if image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]):
-            raise ValueError(f"images must be (3, H, W) or (H, W, 3), got shape {image.shape}")
-        if image.dtype != np.uint8:
-            if not ((image >= 0) & (image <= 1)).all():
-                raise ValueError("images must be uint8 or in [0, 1]; undo their normalisation")
-            image = (image * 255.0).round().astype(np.uint8)
-        image = Image.fromarray(image if image.shape[2] == 3 else image.transpose(1, 2, 0))
-    return load_image(image, THUMBNAIL)
+    return load_image(as_picture(image), THUMBNAIL)
 
 
 def _sheet(width: float, lines: int, images: int) -> tuple["Figure", "Axes"]:
