@@ -1,4 +1,5 @@
 import copy
+import shutil
 from functools import partial
 
 import pytest
@@ -156,3 +157,17 @@ def test_a_step_after_validation_trains_again():
     trainer.model.eval()
     step(trainer)
     assert trainer.model.heads["appearance"].neck.num_batches_tracked == 1
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="no compiler")
+def test_the_real_compiler_gives_the_eager_gradients(device):
+    torch.compiler.reset()
+    model, gradients = as_if_trained(ScRL(3, narrow_resnet())), []
+    for compiled in (False, True):
+        options = {"device": device, "precision": torch.float32, "compile": compiled}
+        trainer = Trainer(copy.deepcopy(model), **options)
+        torch.manual_seed(0)
+        step(trainer)
+        moments = [state["exp_avg"].flatten() for state in trainer.optimizer.state.values()]
+        gradients.append(torch.cat(moments))
+    assert (gradients[1] - gradients[0]).norm() < 0.02 * gradients[0].norm()

@@ -50,8 +50,9 @@ def batch_pairs(features: Tensor, labels: Tensor) -> Pairs:
     centred = features - features.mean(0).detach()  # A common offset would cost digits below.
     with autocast_off(features):
         products = centred @ centred.T
-    lengths = products.diagonal()
+    itself = torch.eye(labels.shape[0], dtype=torch.bool, device=labels.device)
+    # Not diagonal(), whose gradient torch 2.14's compiler gets wrong here.
+    lengths = products.where(itself, 0).sum(1)
     distances = (lengths[:, None] + lengths - 2 * products).clamp(min=1e-12).sqrt()
     same = labels[:, None] == labels
-    itself = torch.eye(labels.shape[0], dtype=torch.bool, device=labels.device)
     return Pairs(distances, same & ~itself, ~same)
