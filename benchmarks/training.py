@@ -126,7 +126,8 @@ def embedding(_: argparse.Namespace) -> None:
 
 
 def loading(flags: argparse.Namespace) -> None:
-    records = flags.dataset.train[:2400]
+    people = sorted({record.identity for record in flags.dataset.train})[:30]
+    records = [record for record in flags.dataset.train if record.identity in people]
     batches = IdentitySampler(records, steps=30, replacement=False).epoch(0)
     make = partial(Loader, records, SIZE, shapes=True, device=DEVICE)
     streamed, cached = make(cache_bytes=0), make()

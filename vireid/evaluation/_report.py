@@ -138,6 +138,8 @@ def _brief(value: Any) -> str:
     """A per-trial list as its one value, or as its range."""
     if not isinstance(value, list) or not value:
         return f"{value:.3g}" if isinstance(value, float) else str(value)
+    if all(isinstance(item, list) for item in value):  # One value for each side, in each trial.
+        return "/".join(dict.fromkeys(_brief(list(side)) for side in zip(*value, strict=False)))
     distinct: Iterable[Any] = value
     separator = "/"
     if all(type(item) in (int, float) for item in value):

@@ -43,7 +43,7 @@ def adapted(
     forward, backward, whole = search_across(query.features, gallery.features, *depths)
     query_size = _images_per_identity(query, gallery, forward, backward)
     gallery_size = _images_per_identity(gallery, query, backward, forward)
-    nuisance, forward, backward = _refine(
+    nuisance, (query_lost, _), forward, backward = _refine(
         query, gallery, forward, backward, query_size, gallery_size
     )
     settings = replace(
@@ -64,7 +64,7 @@ def adapted(
     )
     # A query's length scales its whole row, so only the gallery's lengths are worth their cost.
     graph = left @ _with_near_unit_lengths(right).T
-    plain = _feature_term(query.features, gallery.features, whole, filters, nuisance)
+    plain = _feature_term(query.features, gallery.features, whole, filters, nuisance, query_lost)
     return blend(graph, plain, settings.lam), settings
 
 
@@ -108,26 +108,29 @@ def _refine(
     backward: Lists,
     query_size: float,
     gallery_size: float,
-) -> tuple[Nuisance | None, Lists, Lists]:
-    """Learn the nuisance from the likely matches, and rank the cross lists again without it."""
+) -> tuple[Nuisance | None, list[Tensor], Lists, Lists]:
+    """Learn the nuisance from the likely matches, and rank the cross lists again without it.
+
+    Also returns what each side loses to it.
+    """
     # Learn from the side with fewer people, who are likelier to have matches, or else fewer rows.
     people = len(query) / query_size, len(gallery) / gallery_size
     similar = max(people) < 1.5 * min(people)
     if len(query) < len(gallery) if similar else people[0] < people[1]:
-        nuisance, backward, forward = _refine(
+        nuisance, lost, backward, forward = _refine(
             gallery, query, backward, forward, gallery_size, query_size
         )
-        return nuisance, forward, backward
+        return nuisance, lost[::-1], forward, backward
     count = int(min(MOST_DIRECTIONS, gallery.features.shape[1] / 4, min(people) / 3))
     if count < 1 or max(query_size, gallery_size) < FEWEST_IMAGES:
-        return None, forward, backward
+        return None, [query.features[:, :0], gallery.features[:, :0]], forward, backward
     lists = backward
     for _ in range(ROUNDS):
         matches = lists.indices[:, : math.ceil(0.7 * query_size)]
         nuisance = fit_nuisance(gallery.features, query.features, matches, count)
-        query_lost, gallery_lost = nuisance.lost(query.features), nuisance.lost(gallery.features)
-        lists = backward.reordered(rescore(backward, gallery_lost, query_lost))
-    return nuisance, forward.reordered(rescore(forward, query_lost, gallery_lost)), lists
+        lost = [nuisance.lost(query.features), nuisance.lost(gallery.features)]
+        lists = backward.reordered(rescore(backward, *lost[::-1]))
+    return nuisance, lost, forward.reordered(rescore(forward, *lost)), lists
 
 
 def _corrected_views(
@@ -150,6 +153,7 @@ def _feature_term(
     similarities: Tensor | None,
     filters: list[list[Sparse]],
     nuisance: Nuisance | None,
+    query_lost: Tensor,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """The products of the filtered, damped features. It overwrites the gallery's."""
     filtered = filter_(gallery, filters[1])
@@ -163,7 +167,7 @@ def _feature_term(
     # Filters are linear, so they can act on the search's similarities and save a product.
     filter_(similarities.T, filters[1])
     if nuisance:
-        similarities -= dot(nuisance.lost(query), lost)
+        similarities -= dot(query_lost, lost)
     return filter_(similarities.mul_(scales), filters[0])
 
 

@@ -21,6 +21,11 @@ from vireid.rerank._blocks import block_size, column_spans
 SPARSE_TERM_COST = 300
 
 
+def _narrowed(indices: Tensor, bound: int) -> Tensor:
+    """In 32 bits if they fit, since a radix sort then makes half the passes."""
+    return indices.int() if bound < 2**31 else indices
+
+
 class Matrix(ABC):
     """What the re-rankers need of a graph."""
 
@@ -58,6 +63,10 @@ class Matrix(ABC):
         return Sum(self, other)
 
     def squared_lengths(self) -> Tensor:
+        height, width = self.shape
+        if 8 * height < width and height * width <= block_size(self.device):
+            # A few long rows take fewer passes over the edges as columns.
+            return self.T.dense_columns(slice(0, height)).square_().sum(dim=0)
         total = torch.zeros(self.shape[0], dtype=torch.float32, device=self.device)
         for span in column_spans(*self.shape, self.device):
             total += torch.linalg.vector_norm(self.dense_columns(span), dim=1).square_()
@@ -94,7 +103,8 @@ class Sparse(Matrix):
     ) -> "Sparse":
         """Entries in any order; repeated ones add up."""
         height, width = shape
-        keys, places = (rows * width + columns).unique(return_inverse=True)
+        keys, places = _narrowed(rows * width + columns, height * width).unique(return_inverse=True)
+        keys = keys.long()
         sums = values.new_zeros(len(keys)).index_add_(0, places, values)
         offsets = torch.searchsorted(keys, torch.arange(height + 1, device=keys.device) * width)
         return Sparse(offsets, keys % width, sums, width)
@@ -121,8 +131,10 @@ class Sparse(Matrix):
 
     @cached_property
     def T(self) -> "Sparse":
-        columns, order = self.columns.sort(stable=True)
-        offsets = torch.searchsorted(columns, torch.arange(self.width + 1, device=self.device))
+        columns, order = _narrowed(self.columns, self.width).sort(stable=True)
+        offsets = torch.searchsorted(
+            columns.long(), torch.arange(self.width + 1, device=self.device)
+        )
         return Sparse(offsets, self.rows[order], self.values[order], self.shape[0])
 
     def __getitem__(self, rows: slice) -> "Sparse":

@@ -8,6 +8,7 @@ therefore a straight line, which falls more steeply only where identities run ou
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,8 +47,8 @@ def find_drop(scores: Tensor, rows: Tensor, candidates: Tensor, total: int, own:
     ranks = sorted({min(rank, scores.shape[1] - own) for rank in RANKS if 3 * rank <= total})
     if len(ranks) < 2:
         return Drop()
-    background = _fisher(dot(rows, candidates)).flatten().sort().values
-    low, middle, high = background[[n * len(background) // 4 for n in (1, 2, 3)]].tolist()
+    background = _fisher(dot(rows, candidates)).flatten().cpu().numpy()
+    low, middle, high = np.sort(background)[np.arange(1, 4) * len(background) // 4].tolist()
     deviation = max((high - low) / 1.349, 1e-6)
     k = torch.tensor(ranks, dtype=torch.float64, device="cpu")
     levels = (_fisher(scores[:, own:]).mean(dim=0).cpu()[k.long() - 1] - middle) / deviation

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from vireid.rerank._blocks import column_spans
@@ -61,7 +62,12 @@ def pool_graphs(views: Sequence[View], settings: HHCRSettings) -> tuple[Sparse, 
 
 
 def symmetrised(links: Sparse, settings: HHCRSettings) -> Matrix:
-    return links + links.T if settings.symmetric else links
+    if not settings.symmetric:
+        return links
+    ends = links.rows, links.columns  # Listing each edge both ways spares sorting a transpose.
+    return Sparse.from_entries(
+        torch.cat(ends), torch.cat(ends[::-1]), links.values.repeat(2), links.shape
+    )
 
 
 def side_filters(views: Sequence[View], settings: HHCRSettings) -> list[list[Sparse]]:
