@@ -176,6 +176,8 @@ def accuracy(flags: argparse.Namespace) -> None:
             with (
                 scratch_run(flags, *recipe, f"--seed={seed}", *["--compile"] * GPU) as arguments,
                 mock.patch.object(train, "Trainer", trainer),
+                # The plain layers compute the same, so their run may reload as ours.
+                mock.patch("vireid.training.run._layers", return_value=set()),
             ):
                 scores.append(100 * train.main(arguments).plain.mean_ap)
         mean, spread = statistics.mean(scores), statistics.stdev(scores)
