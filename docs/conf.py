@@ -16,9 +16,8 @@ autodoc_default_options = {"members": True}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
-autodoc_typehints = (
-    "none"  # The docstrings give shapes and types; array annotations are unreadable.
-)
+# The docstrings give shapes and types; array annotations are unreadable.
+autodoc_typehints = "none"
 napoleon_use_ivar = True
 
 

@@ -16,11 +16,11 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from PIL import Image
-from torchvision.transforms.functional import normalize, to_pil_image, to_tensor
+from torchvision.transforms.functional import to_pil_image, to_tensor
 from tqdm import tqdm
 
 from vireid._files import atomic_write, write_json
-from vireid.data import load_image, load_shape
+from vireid.data import load_image, load_shape, normalize
 from vireid.data._tree import walk_images
 
 BATCH, VOC_PERSON, THUMBNAIL = 16, 15, (128, 64)
@@ -75,8 +75,8 @@ def map_paths(root: Path, output: Path) -> dict[Path, Path]:
 
 @torch.inference_mode()
 def segment(model: torch.nn.Module, batch: torch.Tensor, classes: list[int] | None) -> torch.Tensor:
-    """The probability of "body", (N, h, w), for RGB images from 0 to 1."""
-    logits = model(normalize(batch, [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    """The probability of "body", (N, h, w), for uint8 RGB images."""
+    logits = model(normalize(batch))
     logits = logits["out"] if isinstance(logits, dict) else logits
     if logits.shape[1] == 1:
         logits = F.pad(logits, (0, 0, 0, 0, 1, 0))  # a background logit of zero: the sigmoid
@@ -122,8 +122,10 @@ def main() -> None:
                 faults.append(str(error))
         if not images:
             continue
-        inputs = [to_tensor(load_image(image, flags.size, "bilinear")) for image in images.values()]
-        bodies = segment(model, torch.stack(inputs).to(device), classes)
+        inputs = np.stack([load_image(image, flags.size, "bilinear") for image in images.values()])
+        bodies = segment(
+            model, torch.from_numpy(inputs).permute(0, 3, 1, 2).contiguous().to(device), classes
+        )
         for (path, image), body in zip(images.items(), bodies, strict=True):
             save(maps[path], to_pil_image(body).resize(image.size, Image.Resampling.BILINEAR))
 

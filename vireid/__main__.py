@@ -62,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
 def _score(flags: argparse.Namespace) -> int:
     import torch
 
+    from vireid._distributed import default_device
     from vireid.evaluation import choose_protocol, score
     from vireid.features import load_features
 
@@ -81,7 +82,7 @@ def _score(flags: argparse.Namespace) -> int:
         protocol,
         rerank=flags.rerank,
         rerank_cameras=flags.rerank_cameras,
-        device=flags.device or ("cuda" if torch.cuda.is_available() else "cpu"),
+        device=flags.device or default_device(),
     )
     print(report)
     if report.settings["dataset"] is None and flags.rule is None:

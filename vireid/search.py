@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vireid._arrays import Array, unit_rows
-from vireid._checks import check_count
+from vireid._checks import check_count, check_type
 from vireid._files import StrPath
 from vireid._labels import check_same_kind
 from vireid.features import FeatureSet, load_features
@@ -72,8 +72,7 @@ class Gallery:
         Every addition must have the same label fields as the first, except that paths may be left
         out, as they are for pictures that were never files.
         """
-        if not isinstance(feature_set, FeatureSet):
-            raise TypeError(f"feature_set must be a FeatureSet, got {type(feature_set).__name__}")
+        check_type("feature_set", feature_set, FeatureSet)
         rows = self._checked("feature_set", feature_set)
         labels = {name: getattr(feature_set, name) for name in LABELS}
         if labels["paths"] is None:

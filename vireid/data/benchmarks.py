@@ -7,6 +7,7 @@ from pathlib import Path
 
 from vireid._checks import check_choice, check_count
 from vireid._files import StrPath
+from vireid._labels import SYSU_INFRARED_CAMERAS
 from vireid.data._lists import read_image_list, read_lines, read_numbers, read_rows
 from vireid.data._tree import Tree, existing_folder, list_folder, some
 from vireid.data.records import Dataset, Modality, Record
@@ -44,7 +45,11 @@ def read_sysu(root: StrPath, shapes: StrPath | None = None) -> Dataset:
     tree = Tree(root, shapes)
     lists = tree.root / "exp"
     cameras: list[Camera] = [
-        (tree.root / f"cam{number}", "infrared" if number in (3, 6) else "visible", number)
+        (
+            tree.root / f"cam{number}",
+            "infrared" if number in SYSU_INFRARED_CAMERAS else "visible",
+            number,
+        )
         for number in range(1, 7)
     ]
     train = _from_folders(tree, cameras, lists / "train_id.txt", lists / "val_id.txt")

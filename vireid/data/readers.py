@@ -9,7 +9,7 @@ from vireid.data.benchmarks import read_llcm, read_regdb, read_sysu, read_vcm
 from vireid.data.own import read_csv, read_folder
 from vireid.data.records import Dataset
 
-__all__ = ["READERS", "read_csv", "read_folder", "read_llcm", "read_regdb", "read_sysu", "read_vcm"]
+__all__ = ["READERS"]
 
 
 def _read_folder_or_csv(root: StrPath, shapes: StrPath | None = None, **split: Any) -> Dataset:

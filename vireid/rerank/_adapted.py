@@ -15,7 +15,7 @@ from vireid.rerank._result import blend
 from vireid.rerank._search import Lists, Tile, search_across
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank._side import Side, closeness, without_hubs
-from vireid.rerank._sizes import DEPTH, find_drop, identity_size, sample
+from vireid.rerank._sizes import DEPTH, find_drop, identity_size
 from vireid.rerank._stages import (
     View,
     filter_,
@@ -80,7 +80,7 @@ def _images_per_identity(side: Side, other: Side, outward: Lists, inward: Lists)
     )
     # A side of very few people has too few strangers to show a drop. Its images agree with one
     # another, and so do their best matches.
-    matches = other.features[outward.indices[sample(side.features), 0]]
+    matches = other.features[outward.indices[side.probe_rows, 0]]
     share = min(concentration(rows, other.mean) for rows in (side.probes, matches))
     return max(size, min(1 + share * (len(side) - 1), DEPTH)) if share >= FEW_PEOPLE else size
 

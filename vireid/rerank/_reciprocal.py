@@ -105,7 +105,8 @@ def _expanded_sets(lists: Tensor, k: int) -> tuple[Tensor, Tensor]:
         members = torch.cat([own, added.flatten(1)], dim=1)
         rows, places = (members >= 0).nonzero(as_tuple=True)
         keys.append(((rows + span.start) * len(full) + members[rows, places]).unique())
-    return torch.cat(keys) // len(full), torch.cat(keys) % len(full)
+    pairs = torch.cat(keys)
+    return pairs // len(full), pairs % len(full)
 
 
 def _overlaps(queries: Sparse, items: Sparse) -> Iterator[Tile]:

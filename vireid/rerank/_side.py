@@ -33,8 +33,12 @@ class Side:
         return search_within(self.features, self.depth)
 
     @cached_property
+    def probe_rows(self) -> Tensor:
+        return sample(self.features)
+
+    @cached_property
     def probes(self) -> Tensor:
-        return self.features[sample(self.features)]
+        return self.features[self.probe_rows]
 
     @cached_property
     def mean(self) -> Tensor:

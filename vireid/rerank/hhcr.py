@@ -265,8 +265,9 @@ class _Queries:
         ks = settings.k1, settings.k2, settings.k3, settings.k4, settings.k5, settings.k6
         depth = max(*ks, DEPTH if settings.adapted else 1)
         self.side = Side(features, camera_codes("query_cameras", cameras, features), depth)
-        self.groups = Groups.of(features, self.side.cameras)
-        self.probes = features[sample(features)]
+        if settings.adapted:  # Taken now, before centring changes the features.
+            self.groups = Groups.of(features, self.side.cameras)
+            self.probes = features[sample(features)]
         self.offsets: Tensor | None = None
 
     def trial(self, gallery: Array, cameras: Any) -> HHCRTrial:
