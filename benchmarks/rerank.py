@@ -1,18 +1,22 @@
 """Time and memory of re-ranking, beside the usual dense forms.
 
-Run: python benchmarks/rerank.py [ROW ...]
+Run: python benchmarks/rerank.py [ROW ...] [--features FILE]
 
 Features are generated. "Clustered" ones have an identity, a camera-dependent pose and full-rank
 noise; "noisy" ones have identities that barely show; "structureless" ones are noise alone.
+With --features, the rows of a file are timed too: mapped to 2,048 wide, and repeated with a little
+noise if there are too few.
 """
 
 import argparse
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import metrics
 import torch
+from rerank_accuracy import stored_case
 from rerank_baselines import cosine_search, dense_gnn, dense_k_reciprocal
 from timing import DEVICE, Timing, hardware, measure, peak_bytes
 from torch import Tensor
@@ -23,12 +27,15 @@ from vireid.rerank import PreparedGallery, hhcr, hhcr_topk, hhcr_trials, k_recip
 ON_GPU = DEVICE.type == "cuda"
 NOISE = {"clustered": 1.0, "noisy": 4.0, "structureless": 1e3}
 LINE = "{:52}{:>19}{:>9}{:>19}{:>9}{:>8}  {}"
+STORED: list[Tensor] = []
 Work = Callable[[], object]
 
 
 def features(kind: str, identities: int, *sizes: int, width: int = 2048) -> list[Tensor]:
     """One set of images for each size, all of the same people; the first is the queries."""
     torch.manual_seed(0)
+    if kind == "stored":
+        return resampled(sizes, width)
     people, poses = (torch.randn(n, width, device=DEVICE) for n in (identities, 4 * identities))
     sets = []
     for index, size in enumerate(sizes):
@@ -37,6 +44,13 @@ def features(kind: str, identities: int, *sizes: int, width: int = 2048) -> list
         rows = torch.randn(size, width, device=DEVICE).mul_(NOISE[kind])
         sets.append(rows.add_(people[ids]).add_(poses[walks], alpha=0.7))
     return sets
+
+
+def resampled(sizes: tuple[int, ...], width: int) -> list[Tensor]:
+    pool = normalize(STORED[0].to(DEVICE))
+    pool = pool @ torch.linalg.qr(torch.randn(width, pool.shape[1], device=DEVICE)).Q.T
+    rows = pool[torch.randperm(max(sum(sizes), len(pool)), device=DEVICE)[: sum(sizes)] % len(pool)]
+    return list(rows.add_(torch.randn_like(rows), alpha=0.2 / width**0.5).split(sizes))
 
 
 def cost(work: Work) -> tuple[Timing, int]:
@@ -65,30 +79,37 @@ def report(name: str, ours: Work, baseline: Work | None, target: str) -> None:
 
 
 def against_gnn(identities: int, queries: int, items: int, target: str, *kinds: str) -> None:
-    for kind in kinds or NOISE:
+    for kind in kinds or [*NOISE, *["stored"] * len(STORED)]:
         pair = features(kind, identities, queries, items)
-        goal = target if kind == "clustered" else "" if ON_GPU else "1×"
+        goal = target if kind in ("clustered", "stored") else "" if ON_GPU else "1×"
         name = f"hhcr {queries:,} × {items:,}, {kind}"
         report(name, partial(hhcr, *pair), partial(dense_gnn, *pair), goal)
 
 
 def sysu() -> None:
     for items in (301, 3010):
-        against_gnn(96, 3803, items, "1×" if ON_GPU else "2×")
+        against_gnn(96, 3803, items, "1×" if ON_GPU else "3×")
 
 
 def trials() -> None:
-    query, *galleries = features("clustered", 96, 3803, *[301] * 10)
-    report(
-        "hhcr_trials, ten of 3,803 × 301",
-        lambda: list(hhcr_trials(query, galleries)),
-        lambda: [dense_gnn(query, gallery) for gallery in galleries],
-        "2×" if ON_GPU else "5×",
-    )
+    for kind in ["clustered", *["stored"] * len(STORED)]:
+        query, *galleries = features(kind, 96, 3803, *[301] * 10)
+        report(
+            f"hhcr_trials, ten of 3,803 × 301, {kind}",
+            partial(lambda q, gs: list(hhcr_trials(q, gs)), query, galleries),
+            partial(lambda q, gs: [dense_gnn(q, g) for g in gs], query, galleries),
+            "2×" if ON_GPU else "6×",
+        )
+
+
+def published() -> None:
+    pair = features("clustered", 96, 3803, 301)
+    ours, theirs = partial(hhcr, *pair, published=True), partial(dense_gnn, *pair)
+    report("hhcr_published 3,803 × 301", ours, theirs, "1×")
 
 
 def market() -> None:
-    against_gnn(750, 3368, 15913, "2×" if ON_GPU else "4×")
+    against_gnn(750, 3368, 15913, "2×" if ON_GPU else "8×")
 
 
 def large() -> None:
@@ -124,14 +145,20 @@ def single() -> None:
     )
 
 
-ROWS = {row.__name__: row for row in (sysu, trials, market, large, reciprocal, topk, single)}
+ROWS = {
+    row.__name__: row for row in (sysu, trials, published, market, large, reciprocal, topk, single)
+}
 
 
 def main() -> None:
     names = [*ROWS, "evaluate"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(names)}")
-    chosen = parser.parse_args().rows or names
+    parser.add_argument("--features", type=Path, metavar="FILE", help="as for rerank_accuracy.py")
+    flags = parser.parse_args()
+    chosen = flags.rows or names
+    if flags.features:
+        STORED.append(torch.as_tensor(stored_case(flags.features).features.features))
     if unknown := set(chosen) - set(names):
         parser.error(f"unknown rows {sorted(unknown)}; choose from {', '.join(names)}")
     print(f"Width 2,048 unless stated; ratio is baseline time over ours; {hardware()}")

@@ -40,7 +40,9 @@ def all_pairs(scale: int, folder: Path) -> Jobs:
     for name, method in rerank.RERANKERS.items():
         yield (
             f"{name}, 400 × 800",
-            partial(method, *pair, **cameras if name == "camera_gnn" else {}),
+            partial(
+                method, *pair, **cameras if name in ("camera_gnn", "gcr", "ca_jaccard") else {}
+            ),
         )
     distances = -query.features @ gallery.features.T
     yield "evaluate, 400 × 800", partial(metrics.evaluate, distances, *ids)

@@ -16,9 +16,10 @@ from vireid.data import READERS, Dataset, synthetic_dataset
 from vireid.embedding import Embedder, load_embedder
 from vireid.evaluation import Report, save_reports, score, summarize
 from vireid.protocols import Protocol
-from vireid.rerank import RERANKERS, hhcr
+from vireid.rerank import RERANKERS
 from vireid.training import TrainingError, join_world
 
+HHCR = ("hhcr", "hhcr_published")
 SYSU_FLAGS = ("mode", "shots", "convention")
 PROTOCOL_FLAGS = {"sysu": SYSU_FLAGS, "llcm": ("query", "variant")}
 
@@ -29,8 +30,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("models", nargs="+", metavar="RUN_DIR", help="or exported weights, or an AGW checkpoint")
     add("--json", type=Path, metavar="FILE", help="write the report, with all its settings")
     add("--features", type=Path, metavar="FILE", help="write the test set's features")
-    add("--rerank", choices=RERANKERS, help="also score this re-ranker")
-    add("--rerank-cameras", action="store_true", help="let it use the cameras")
+    add("--rerank", action="append", choices=RERANKERS, default=[], help="one row for each given")
+    add("--rerank-cameras", action="store_true", help="give cameras to those that can use them")
     stages = ["heterogeneous", "homogeneous", "symmetric"]
     add("--without", nargs="+", choices=stages, default=[], help="parts of HHCR to switch off")
     add("--flip", action="store_true", help="average with the mirrored image")
@@ -48,8 +49,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--query", choices=["infrared", "visible"], help="the modality that searches")
     add("--variant", choices=["original", "deen", "idkl"], help="LLCM's protocol")
     flags = parser.parse_args(arguments)
-    if flags.without and flags.rerank != "hhcr":
-        parser.error("--without needs --rerank hhcr")
+    if flags.without and not set(flags.rerank) & set(HHCR):
+        parser.error("--without needs --rerank hhcr or hhcr_published")
     if flags.shapes and "shape" not in (flags.parts or ()):
         parser.error("--shapes is only for --parts shape; no other branch needs shape maps")
     if flags.features and len(flags.models) > 1:
@@ -122,7 +123,9 @@ def score_model(path: str, flags: argparse.Namespace) -> list[Report]:
     if flags.features and world.rank == 0:
         features.save(flags.features)
 
-    rerank = partial(hhcr, **dict.fromkeys(flags.without, False)) if flags.without else flags.rerank
+    off = dict.fromkeys(flags.without, False)
+    names = dict.fromkeys(flags.rerank)
+    rerank = [partial(RERANKERS[name], **off) if name in HHCR else name for name in names]
     reports = []
     for protocol in protocols:
         query, *galleries = (used.searchsorted(r) for r in (protocol.query, *protocol.galleries))

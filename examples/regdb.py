@@ -14,7 +14,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--output", required=True, help="gets one run per split, and report.json")
     parser.add_argument("--splits", type=int, nargs="+", default=range(1, 11))
-    parser.add_argument("--rerank", choices=evaluate.RERANKERS, help="also score this re-ranker")
+    parser.add_argument("--rerank", action="append", choices=evaluate.RERANKERS, default=[])
     flags, training = parser.parse_known_args(arguments)
     if any(flag.split("=")[0] == "--split" for flag in training):
         parser.error("name the splits with --splits")
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     runs = {split: f"{flags.output}/split{split}" for split in flags.splits}
     for split, run in runs.items():
         train.main(["--dataset=regdb", *training, f"--split={split}", "--output", run, "--resume"])
-    rerank = ["--rerank", flags.rerank] if flags.rerank else []
+    rerank = [f"--rerank={name}" for name in flags.rerank]
     evaluate.main([*runs.values(), "--all", *rerank, "--json", f"{flags.output}/report.json"])
 
 

@@ -49,6 +49,12 @@ def test_scores_are_the_librarys(command, dataset, options, capsys):
     assert capsys.readouterr().out == f"{report}\n"
 
 
+def test_every_reranker_that_is_named_gets_a_row(capsys):
+    main(["score", "llcm.npz", "--rerank", "hhcr", "--rerank", "hhcr_published"])
+    printed = capsys.readouterr().out
+    assert "\nhhcr " in printed and "\nhhcr_published " in printed
+
+
 def test_reranking_and_camera_flags(capsys):
     main(["score", "llcm.npz", "--rerank", "hhcr", "--rerank-cameras", "--ignore-cameras"])
     printed = capsys.readouterr().out

@@ -50,7 +50,7 @@ PUBLIC = {
     "protocols": "Protocol cross_modal_protocol llcm_protocol sysu_protocol",
     "rerank": """
         RERANKERS HHCRSettings HHCRTrial TopK PreparedGallery aim alpha_qe
-        camera_gnn ecn gnn hhcr hhcr_topk hhcr_trials k_reciprocal
+        ca_jaccard camera_gnn ecn gcr gnn hhcr hhcr_topk hhcr_trials k_reciprocal
     """,
     "search": "Gallery Match",
     "training": """

@@ -30,7 +30,7 @@ def test_a_stranger_gets_no_match():
 @pytest.mark.parametrize("k", [1, 4, 30, 200])
 @pytest.mark.parametrize("duplicates", [False, True])
 def test_blocked_search_equals_a_stable_sort(k, duplicates, device, monkeypatch):
-    monkeypatch.setattr("vireid.rerank._blocks.BLOCK", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr("vireid.rerank._core.blocks.BLOCK", {"cpu": 100, "cuda": 100})
     rng = np.random.default_rng(0)
     query = rng.normal(size=(9, 6))
     items = np.eye(6)[rng.integers(6, size=90)] if duplicates else rng.normal(size=(90, 6))

@@ -34,8 +34,14 @@ def _parser() -> argparse.ArgumentParser:
     score.set_defaults(run=_score)
     add = score.add_argument
     add("file", type=Path, help="a feature file (.npz), or a .mat file in a common layout")
-    add("--rerank", metavar="NAME", help="also score this re-ranker, such as hhcr")
-    add("--rerank-cameras", action="store_true", help="let the re-ranker use the cameras")
+    add(
+        "--rerank",
+        action="append",
+        metavar="NAME",
+        help="also score this re-ranker, such as hhcr (ours) or hhcr_published (the paper's); "
+        "repeat it for several",
+    )
+    add("--rerank-cameras", action="store_true", help="give cameras to those that can use them")
     add("--json", type=Path, metavar="FILE", help="write the report, with scores as fractions")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add = score.add_argument_group("protocol (default: that of the file's dataset)").add_argument

@@ -33,7 +33,7 @@ def unit_rows(name: str, features: Array) -> Tensor:
     matrix = as_matrix(name, features)
     matrix = matrix if matrix.dtype == torch.float64 else matrix.float()
     lengths = torch.linalg.vector_norm(matrix, dim=1, keepdim=True)
-    if not ((lengths > 1e-15) & (lengths < 1e15)).all():
+    if not torch.equal(lengths, lengths.clamp(1e-15, 1e15)):
         # Squares may have left the float range, so judge each row by its largest entry.
         peaks = matrix.abs().amax(dim=1, keepdim=True)
         for fault, rows in (("NaN or infinite", ~peaks.isfinite()), ("a zero vector", peaks == 0)):

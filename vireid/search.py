@@ -11,7 +11,7 @@ from vireid._checks import check_count, check_type
 from vireid._files import StrPath
 from vireid._labels import check_same_kind
 from vireid.features import FeatureSet, load_features
-from vireid.rerank._search import best_of, tiles_across
+from vireid.rerank._core.search import best_of, tiles_across
 
 __all__ = ["Gallery", "Match"]
 

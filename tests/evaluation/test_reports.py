@@ -87,3 +87,18 @@ def test_what_hhcr_chose_may_differ_but_the_protocol_may_not():
         summarize([run(query="visible"), run(query="infrared")])
     with pytest.raises(ValueError, match="at least one"):
         summarize([])
+
+
+def test_several_rerankers_are_saved_opened_and_summarized(tmp_path):
+    names = ["hhcr", "hhcr_published", "gnn"]
+    reports = [score(people("vcm", seed), rerank=names) for seed in range(2)]
+    reports[0].save(tmp_path / "report.json")
+    assert load_report(tmp_path / "report.json").to_dict() == reports[0].to_dict()
+    summary = summarize(reports)
+    for name in names:
+        mean = np.mean([report.rows[name].mean_ap for report in reports])
+        assert summary.rows[name]["mean_ap"].mean == pytest.approx(mean)
+        assert f"\n{name} " in str(summary)
+    assert len(summary.to_dict()["also_reranked"]) == 2
+    with pytest.raises(ValueError, match="agree on also_rerank"):
+        summarize([reports[0], score(people("vcm", 1), rerank=names[:2])])

@@ -14,6 +14,7 @@ from tests.evaluation.sets import (
     write_permutations,
 )
 from tests.metrics.oracle import CONTAINERS, flat
+from tests.rerank.cases import NEED_CAMERAS
 from vireid import rerank
 from vireid.evaluation import choose_protocol, score
 from vireid.protocols import Protocol
@@ -99,12 +100,12 @@ def test_every_named_reranker_equals_calling_it_per_trial(name, device):
         items,
         protocol,
         rerank=lambda query, gallery, **cameras: function(query, gallery, **cameras),
-        rerank_cameras=name == "camera_gnn",
+        rerank_cameras=name in NEED_CAMERAS,
         device=device,
     )
     np.testing.assert_allclose(flat(report.reranked), flat(wrapped.reranked), atol=5e-3)
     assert report.settings["rerank"]["name"] == name
-    assert report.settings["rerank"]["cameras"] == (name == "camera_gnn")
+    assert report.settings["rerank"]["cameras"] == (name in NEED_CAMERAS)
 
 
 @pytest.mark.parametrize("cameras", [False, True])
@@ -117,14 +118,39 @@ def test_hhcr_shares_its_trials_and_discloses_everything(cameras, monkeypatch):
 
     monkeypatch.setattr(rerank, "hhcr_trials", spy)
     items = replace(people("sysu"), flip=True)
-    report = score(items, rerank=partial(rerank.hhcr, k1=np.int64(5)), rerank_cameras=cameras)
+    report = score(items, rerank=partial(rerank.hhcr, whiten=np.False_), rerank_cameras=cameras)
     assert [("query_cameras" in options) for options in calls] == [cameras]
     np.testing.assert_array_equal(flat(report.plain), flat(score(items).plain))
     settings = json.loads(json.dumps(report.to_dict(), allow_nan=False))["settings"]
-    assert [trial["k1"] for trial in settings["rerank"]["chosen"]] == [5] * 10
+    assert [0 < trial["lam"] < 1 for trial in settings["rerank"]["chosen"]] == [True] * 10
     assert settings["rerank"]["cameras"] is cameras
-    for text in ("flip=True", f"cameras={cameras}", "k1=5", "k6=", "\ncosine", "\nhhcr"):
+    for text in ("flip=True", f"cameras={cameras}", "whiten=False", "lam=", "\nhhcr "):
         assert text in str(report)
+
+
+def test_any_k_is_reported_as_the_papers_method():
+    report = score(people("sysu"), rerank=partial(rerank.hhcr, k1=np.int64(5)))
+    assert list(report.rows) == ["cosine", "hhcr_published"]
+    assert [trial["k1"] for trial in report.settings["rerank"]["chosen"]] == [5] * 10
+    assert "k6=" in str(report) and "whiten" not in str(report)
+
+
+def test_several_rerankers_each_get_their_row_and_what_cameras_they_can_use():
+    items, wide = people("vcm"), partial(rerank.gnn, k1=3, k2=2)
+    report = score(
+        items, rerank=["hhcr", "hhcr_published", "gnn", "hhcr", wide], rerank_cameras=True
+    )
+    alone = {
+        "hhcr": score(items, rerank="hhcr", rerank_cameras=True),
+        "hhcr_published": score(items, rerank="hhcr_published"),
+        "gnn": score(items, rerank="gnn"),
+        "gnn (2)": score(items, rerank=wide),
+    }
+    assert list(report.rows) == ["cosine", *alone]
+    for name, one in alone.items():
+        np.testing.assert_array_equal(flat(report.rows[name]), flat(one.reranked))
+        assert f"\n{name} " in str(report)
+        assert f"\n{name}: cameras={name == 'hhcr'}" in str(report)
 
 
 def test_a_callable_gets_cameras_only_if_asked_or_unable_to_do_without():
@@ -182,6 +208,7 @@ def test_any_container_under_autocast(container, tmp_path):
     ("call", "message"),
     [
         (lambda items: score(items, rerank="best"), "rerank must be one of"),
+        (lambda items: score(items, rerank="hhcr_published", rerank_cameras=True), "cannot use"),
         (lambda items: score(items, rerank=True), "name or a callable"),
         (lambda items: score(items, rerank_cameras=True), "no re-ranker"),
         (lambda items: score(items, rerank=lambda q, g: g @ q.T), "must have shape"),

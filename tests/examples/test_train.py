@@ -59,7 +59,8 @@ def test_each_layout_trains_and_evaluates(tmp_path, dataset, model):
     assert "loss/appearance_id" in EventAccumulator(f"{run}/tensorboard").Reload().Tags()["scalars"]
 
     outputs = ["--json", f"{run}/hhcr.json", "--features", f"{run}/features.npz"]
-    (again,) = evaluate.main([run, "--rerank", "hhcr", *outputs])
+    (again,) = evaluate.main([run, "--rerank=hhcr_published", "--rerank=hhcr", *outputs])
+    assert list(again.rows) == ["cosine", "hhcr_published", "hhcr"]
     stored = score(load_features(f"{run}/features.npz"))
     assert [again.plain.mean_ap, stored.plain.mean_ap] == pytest.approx([trained.plain.mean_ap] * 2)
     settings = json.loads(Path(run, "hhcr.json").read_text())["settings"]
@@ -149,7 +150,7 @@ def test_each_hhcr_ablation_is_one_option(tmp_path):
     run = str(tmp_path / "run")
     train.main([*flags_for(tmp_path), "--output", run])
     for part in ("heterogeneous", "homogeneous", "symmetric"):
-        (report,) = evaluate.main([run, "--rerank", "hhcr", "--without", part])
+        (report,) = evaluate.main([run, "--rerank", "hhcr_published", "--without", part])
         assert report.settings["rerank"]["options"][part] is False
 
 

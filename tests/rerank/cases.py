@@ -8,6 +8,7 @@ import numpy as np
 from vireid.rerank import RERANKERS, PreparedGallery, hhcr
 
 KS = {"k1": 14, "k2": 5, "k3": 2, "k4": 18, "k5": 7, "k6": 3}
+NEED_CAMERAS = ("camera_gnn", "gcr", "ca_jaccard")
 
 
 class Case(NamedTuple):
@@ -52,6 +53,27 @@ def people(
     return Case(np.float32(query), np.float32(gallery), ids[0][:, None] == ids[1], labels)
 
 
+def uneven(case, query_counts, gallery_counts, *, frames=1, scored=None):
+    """Each person's first images, as many as the counts say, each repeated as ``frames``."""
+    rng = np.random.default_rng(0)
+    owners = np.unique(case.same, axis=0, return_inverse=True)[1]
+    firsts = np.sort(np.unique(owners, return_index=True)[1])
+    q = np.concatenate([np.arange(n) + i for i, n in zip(firsts, query_counts, strict=True)])
+    g = np.concatenate(
+        [np.flatnonzero(case.same[i])[:n] for i, n in zip(firsts, gallery_counts, strict=True)]
+    )
+    q, g = q.repeat(frames), g.repeat(frames)
+    query, gallery = (
+        np.float32(x + 0.1 * (frames > 1) * rng.normal(size=x.shape))
+        for x in (case.query[q], case.gallery[g])
+    )
+    same = case.same[q][:, g] & (q >= firsts[scored or 0])[:, None]
+    cameras = {
+        name: codes[rows] for (name, codes), rows in zip(case.cameras.items(), (q, g), strict=True)
+    }
+    return Case(query, gallery, same, cameras)
+
+
 def with_ties(rows, seed):
     """Rows of four ±1 among eight: cosines are exact quarters, and rows repeat."""
     rng = np.random.default_rng(seed)
@@ -69,9 +91,34 @@ def with_cameras(method):
 
 # Every way to get distances, as a function of the features alone.
 METHODS = RERANKERS | {
-    "camera_gnn": with_cameras(RERANKERS["camera_gnn"]),
+    **{name: with_cameras(RERANKERS[name]) for name in NEED_CAMERAS},
     "hhcr with cameras": with_cameras(hhcr),
     "hhcr with every k": partial(hhcr, **KS),
     "query-only k_reciprocal": partial(RERANKERS["k_reciprocal"], query_only=True),
     "prepared": lambda query, gallery: PreparedGallery(gallery).distances(query),
+    "prepared with cameras": lambda query, gallery: PreparedGallery(
+        gallery, gallery_cameras=np.arange(len(gallery)) % 2
+    ).distances(query),
+}
+
+CROWD = people(80, 40, 40, noise=1.1)
+REGULARS, ZIPF = np.where(np.arange(80) < 8, 40, 1), np.maximum(1, 40 // np.arange(1, 81))
+VIDEO = uneven(CROWD, 6 * (np.arange(80) < 4), 3 * (np.arange(80) < 20), frames=20)
+TRACKS = uneven(CROWD, 20 * (np.arange(80) < 20), 20 * (np.arange(80) < 20))
+# Inputs on which re-ranking has little to give, or which mislead it.
+HARD = {
+    "one image each": people(200, 1, 1, noise=1.1),
+    "two images each": people(100, 2, 2, noise=1.2),
+    "few queries": people(12, 1, 5, noise=1.2, distractors=80),
+    "one person's track": people(1, 80, 4, noise=1.2, distractors=80),
+    "three people's tracks": people(3, 30, 1, noise=1.1, distractors=100),
+    "mostly distractors": people(20, 8, 2, noise=1.2, distractors=300),
+    "clusters that are cameras": people(100, 1, 1, noise=0.9, camera=1),
+    "visitors among regulars": uneven(CROWD, REGULARS, REGULARS, scored=8),
+    "Zipf counts": uneven(CROWD, ZIPF, ZIPF),
+    "video": VIDEO,
+    "a camera per person": TRACKS._replace(
+        cameras=dict.fromkeys(TRACKS.cameras, np.arange(20).repeat(20))
+    ),
+    "wide, with no main directions": people(400, 2, 2, noise=2.8, width=1024, camera=0),
 }

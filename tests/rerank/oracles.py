@@ -1,5 +1,8 @@
 """Each re-ranker's definition, in float64 with dense matrices and plain loops."""
 
+from fractions import Fraction
+from math import ceil
+
 import numpy as np
 
 
@@ -27,7 +30,7 @@ def graph(s, ks, weights):
     return result
 
 
-def hhcr(
+def published(
     query,
     gallery,
     k1,
@@ -56,6 +59,27 @@ def hhcr(
     return 1 - (1 - lam) * hq @ hg.T - lam * xq @ xg.T
 
 
+def published_ks(query, gallery, k2=None, k5=None):
+    _, s, q = pool(query, gallery)
+    lists = [nearest(s, i, len(s)) for i in range(len(s))]
+
+    def mutual_share(k):
+        edges = {(i, j) for i, near in enumerate(lists) for j in near[1:k]}
+        return Fraction(sum((j, i) in edges for i, j in edges), len(edges))
+
+    m = max(range(4, min(64, len(s)) + 1), key=mutual_share, default=4)
+    g, larger = len(gallery), max(q, len(gallery))
+    k2, k5 = (k or ceil(Fraction("0.6") * m * n / larger) for k, n in ((k2, q), (k5, g)))
+    k3, k6 = (ceil(Fraction("0.4") * k) for k in (k2, k5))
+    k1 = ceil(Fraction(m * (q + g), larger))
+    return {"k1": k1, "k2": k2, "k3": k3, "k4": k1, "k5": k5, "k6": k6}
+
+
+def hhcr_published(query, gallery, **options):
+    ks = published_ks(query, gallery, options.get("k2"), options.get("k5"))
+    return published(query, gallery, **ks | options)
+
+
 def k_reciprocal(query, gallery, k1=20, k2=6, lam=0.3, query_only=False):
     _, s, q = pool(query, gallery)
     d = (2 - 2 * s) / (2 - 2 * s).max(axis=1, keepdims=True)
@@ -76,8 +100,54 @@ def k_reciprocal(query, gallery, k1=20, k2=6, lam=0.3, query_only=False):
             v[i, j] = np.exp(-d[i, j]) / np.exp(-d[i, list(members)]).sum()
     if k2 > 1:
         v = np.array([v[near[:k2]].mean(axis=0) for near in lists])
+    return jaccard(v, d, q, lam)
+
+
+def jaccard(v, d, q, lam):
     m = np.array([[np.minimum(row, other).sum() for other in v[q:]] for row in v[:q]])
     return (1 - lam) * (1 - m / (2 - m)) + lam * d[:q, q:]
+
+
+def ca_jaccard(
+    query,
+    gallery,
+    query_cameras,
+    gallery_cameras,
+    k1_intra=5,
+    k1_inter=20,
+    k2_intra=3,
+    k2_inter=3,
+    lam=0.3,
+):
+    _, s, q = pool(query, gallery)
+    cameras = np.concatenate([query_cameras, gallery_cameras])
+    d = (2 - 2 * s) ** 2 / ((2 - 2 * s) ** 2).max(axis=1, keepdims=True)
+    items = range(len(s))
+    intra = [sorted(nearest(s, i, len(s)), key=lambda j: cameras[j] != cameras[i]) for i in items]
+    inter = [sorted(nearest(s, i, len(s)), key=lambda j: cameras[j] == cameras[i]) for i in items]
+    v = np.zeros_like(s)
+    for i in items:
+        for lists, k in ((intra, k1_intra), (inter, k1_inter)):
+            for j in lists[i][: k + 1]:
+                if i in lists[j][: k + 1]:
+                    v[i, j] = np.exp(-d[i, j])
+    v /= v.sum(axis=1, keepdims=True)
+    v = np.array([v[intra[i][:k2_intra] + inter[i][:k2_inter]].mean(axis=0) for i in items])
+    return jaccard(v, d, q, lam)
+
+
+def gcr(query, gallery, query_cameras, gallery_cameras, k1=15, k2=3, beta=0.2, alpha=0.3, rounds=3):
+    x, s, q = pool(query, gallery)
+    cameras = np.concatenate([query_cameras, gallery_cameras])
+    for _ in range(rounds):
+        w, c = graph(s, k1, np.exp(s / beta)), np.zeros_like(s)
+        for i in range(len(s)):
+            for j in nearest(s, i, k2, [i, *np.flatnonzero(cameras != cameras[i])]):
+                c[i, j] = np.exp(s[i, j] / beta)
+        w, c = (a / np.sqrt(np.outer(a.sum(axis=1), a.sum(axis=0))) for a in (w, c))
+        x = unit((1 - alpha) * w @ x + alpha * c @ x)
+        s = np.round(x @ x.T, 12)
+    return 1 - s[:q, q:]
 
 
 def gnn(query, gallery, k1=26, k2=7, lam=0.3):

@@ -3,15 +3,21 @@ import pytest
 import torch
 
 from tests.rerank import oracles
-from tests.rerank.cases import KS, people, with_ties
+from tests.rerank.cases import KS, NEED_CAMERAS, people, with_ties
 from vireid.rerank import RERANKERS, alpha_qe
 
 CALLS = [
-    ("hhcr", KS),
-    ("hhcr", KS | {"lam": 0.8, "k2": 20, "k6": 9}),
-    ("hhcr", KS | {"heterogeneous": False}),
-    ("hhcr", KS | {"homogeneous": False}),
-    ("hhcr", KS | {"symmetric": False}),
+    ("hhcr_published", KS),
+    ("hhcr_published", KS | {"lam": 0.8, "k2": 20, "k6": 9}),
+    ("hhcr_published", KS | {"heterogeneous": False}),
+    ("hhcr_published", KS | {"homogeneous": False}),
+    ("hhcr_published", KS | {"symmetric": False}),
+    ("hhcr_published", {}),
+    ("hhcr_published", {"k2": 3, "k4": 9}),
+    ("gcr", {}),
+    ("gcr", {"k1": 4, "k2": 6, "beta": 0.1, "alpha": 0.6, "rounds": 1}),
+    ("ca_jaccard", {}),
+    ("ca_jaccard", {"k1_intra": 30, "k1_inter": 2, "k2_intra": 1, "k2_inter": 5, "lam": 0.1}),
     ("k_reciprocal", {}),
     ("k_reciprocal", {"k1": 5, "k2": 1, "lam": 0.1}),
     ("k_reciprocal", {"k1": 7, "query_only": True}),
@@ -39,7 +45,9 @@ INPUTS = {
 @pytest.mark.parametrize(("name", "options"), CALLS, ids=str)
 def test_equals_the_dense_definition(name, options, inputs, plan, device):
     pair = INPUTS[inputs]
-    if name == "camera_gnn":
+    if name == "gcr" and inputs.startswith("ties"):
+        options = options | {"rounds": 1}  # Later rounds break the ties by rounding.
+    if name in NEED_CAMERAS:
         cameras = np.arange(len(pair[0])) % 2, 1 + np.arange(len(pair[1])) % 3
         options = options | {"query_cameras": cameras[0], "gallery_cameras": cameras[1]}
     result = RERANKERS[name](*(torch.from_numpy(side).to(device) for side in pair), **options)

@@ -7,18 +7,61 @@ import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.rerank.cases import KS, people
-from tests.rerank.oracles import unit
-from vireid.rerank import _blocks, _side, hhcr, hhcr_topk, hhcr_trials
+from tests.rerank import soft_oracles
+from tests.rerank.cases import HARD, KS, people
+from tests.rerank.oracles import published_ks, unit
+from vireid.rerank import _sides, hhcr, hhcr_topk, hhcr_trials
+from vireid.rerank._core import blocks
 
 CASE = people(24, 8, 4, pose=0.3)
-OPTIONS = {"default": {}, "cameras": CASE.cameras, "every k": KS}
+OPTIONS = {"default": {}, "cameras": CASE.cameras, "every k": KS, "published": {"published": True}}
 DEFAULT = hhcr(*CASE.pair)
+STEPS = ("centre", "homogeneous", "heterogeneous", "whiten", "hubs", "anchor")
+ORACLE_CASES = {
+    "several images": CASE,
+    "short lists": people(5, 3, 2, width=16),
+    "one short list": people(12, 6, 2, width=16),
+    "few people": people(2, 20, 3, distractors=20),
+    "wide": people(40, 4, 3, width=400, noise=2),
+    "wide, many queries": people(20, 52, 2, width=300, noise=2),
+}
 
 
 def settings(case, **options):
     return next(hhcr_trials(case.query, [case.gallery], **options)).settings
+
+
+@pytest.mark.parametrize("case", ORACLE_CASES.values(), ids=ORACLE_CASES)
+@pytest.mark.parametrize("cameras", [False, True])
+def test_the_default_equals_its_dense_definition(case, cameras, device):
+    options = case.cameras if cameras else {}
+    result = hhcr(*(torch.from_numpy(side).to(device) for side in case.pair), **options)
+    np.testing.assert_allclose(result.cpu(), soft_oracles.hhcr(*case.pair, **options), atol=2e-4)
+
+
+@pytest.mark.parametrize("option", [{step: False} for step in STEPS] + [{"lam": 0.9}], ids=str)
+def test_each_step_counts_and_switches_off_as_defined(option):
+    (trial,) = hhcr_trials(CASE.query, [CASE.gallery], **option)
+    np.testing.assert_allclose(trial.distances, soft_oracles.hhcr(*CASE.pair, **option), atol=2e-4)
+    assert np.abs(trial.distances - DEFAULT).max() > 1e-2
+    reported = json.loads(json.dumps(asdict(trial.settings)))
+    assert {**option, "published": False}.items() <= reported.items()
+
+
+@pytest.mark.parametrize("option", [{name: 9} for name in KS] + [{"symmetric": False}], ids=str)
+def test_an_option_of_the_paper_selects_the_paper(option):
+    (trial,) = hhcr_trials(CASE.query, [CASE.gallery], **option)
+    np.testing.assert_array_equal(trial.distances, hhcr(*CASE.pair, published=True, **option))
+    assert {**option, "published": True, "lam": 0.3}.items() <= asdict(trial.settings).items()
+
+
+def test_the_chosen_settings_are_reported_and_repeat_the_result():
+    assert published_ks(*CASE.pair).items() <= asdict(settings(CASE, published=True)).items()
+    for options in ({}, {"published": True}):
+        again = hhcr(*CASE.pair, **asdict(settings(CASE, **options)))
+        np.testing.assert_array_equal(again, hhcr(*CASE.pair, **options))
 
 
 def test_both_import_forms_give_the_function():
@@ -40,11 +83,12 @@ def test_the_default_depends_on_neither_blocks_nor_device(plan, device):
     np.testing.assert_allclose(result.cpu(), DEFAULT, atol=1e-4)
 
 
-def test_the_default_depends_on_neither_order_nor_lengths():
+@pytest.mark.parametrize("case", ORACLE_CASES.values(), ids=ORACLE_CASES)
+def test_the_default_depends_on_neither_order_nor_lengths(case):
     rng = np.random.default_rng(0)
-    q, g = map(rng.permutation, DEFAULT.shape)
-    result = hhcr(CASE.query[q] * rng.uniform(0.1, 9, (len(q), 1)), CASE.gallery[g])
-    np.testing.assert_allclose(result, DEFAULT[q][:, g], atol=1e-4)
+    q, g = map(rng.permutation, case.same.shape)
+    result = hhcr(case.query[q] * rng.uniform(0.1, 9, (len(q), 1)), case.gallery[g])
+    np.testing.assert_allclose(result, hhcr(*case.pair)[q][:, g], atol=1e-4)
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
@@ -70,11 +114,11 @@ def test_topk_holds_no_matrix_of_all_pairs(monkeypatch):
 
         def __torch_function__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor):
+            if isinstance(result, torch.Tensor) and result.layout == torch.strided:
                 self.size = max(self.size, result.untyped_storage().nbytes() // result.itemsize)
             return result
 
-    monkeypatch.setattr(_blocks, "BLOCK", {"cpu": 2**18})
+    monkeypatch.setattr(blocks, "BLOCK", {"cpu": 2**18})
     case = people(400, 4, 5, width=32)
     with Largest() as largest:
         hhcr_topk(*case.pair, 5)
@@ -83,7 +127,6 @@ def test_topk_holds_no_matrix_of_all_pairs(monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, KS, {"k2": 3}])
 def test_trials_equal_separate_calls(options):
-    # The few queries borrow each gallery's mean, so their own search cannot always be kept.
     for query in (CASE.query, CASE.query[:16]):
         galleries = [CASE.gallery, CASE.gallery[::3], CASE.gallery[:60]]
         trials = list(hhcr_trials(query, iter(galleries), **options))
@@ -91,22 +134,21 @@ def test_trials_equal_separate_calls(options):
             np.testing.assert_array_equal(trial.distances, hhcr(query, gallery, **options))
 
 
-def test_trials_search_the_queries_once(monkeypatch):
-    searched, search = [], _side.search_within
+def test_trials_search_many_queries_once(monkeypatch):
+    searched, search = [], _sides.search_within
     monkeypatch.setattr(
-        _side, "search_within", lambda x, k: searched.append(len(x)) or search(x, k)
+        _sides, "search_within", lambda x, k: searched.append(len(x)) or search(x, k)
     )
-    query_cameras, cameras = CASE.cameras.values()
-    trials = hhcr_trials(
-        CASE.query,
-        [CASE.gallery, CASE.gallery[5:]],
+    case = ORACLE_CASES["wide, many queries"]
+    query_cameras, cameras = case.cameras.values()
+    _, last = hhcr_trials(
+        case.query,
+        [case.gallery[5:], case.gallery],
         query_cameras=query_cameras,
-        gallery_cameras=[cameras, cameras[5:]],
+        gallery_cameras=[cameras[5:], cameras],
     )
-    np.testing.assert_array_equal(next(trials).distances, hhcr(*CASE.pair, **CASE.cameras))
-    searched.clear()
-    next(trials)
-    assert searched == [len(CASE.gallery) - 5]
+    assert searched == [len(case.query), len(case.gallery) - 5, len(case.gallery)]
+    np.testing.assert_array_equal(last.distances, hhcr(*case.pair, **case.cameras))
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -117,41 +159,11 @@ def test_trials_need_cameras_for_each_gallery(count):
         list(hhcr_trials(CASE.query, [CASE.gallery] * 2, **options))
 
 
-@pytest.mark.parametrize(
-    "option",
-    [{name: 9} for name in KS]
-    + [{name: False} for name in ("heterogeneous", "homogeneous", "symmetric")]
-    + [{"lam": 0.6}],
-    ids=str,
-)
-def test_every_option_counts_and_is_reported(option):
-    (trial,) = hhcr_trials(CASE.query, [CASE.gallery], **option)
-    assert np.abs(trial.distances - DEFAULT).max() > 1e-3
-    assert option.items() <= json.loads(json.dumps(asdict(trial.settings))).items()
-
-
-def test_cameras_count_even_with_every_k_given():
-    assert np.abs(hhcr(*CASE.pair, **KS, **CASE.cameras) - hhcr(*CASE.pair, **KS)).max() > 1e-3
-
-
 def test_camera_names_do_not_matter():
     names = {side: [f"cam {9 - code}" for code in codes] for side, codes in CASE.cameras.items()}
     np.testing.assert_allclose(
         hhcr(*CASE.pair, **names), hhcr(*CASE.pair, **CASE.cameras), atol=1e-5
     )
-
-
-@pytest.mark.parametrize("sizes", [(1, 1), (2, 2), (10, 10), (30, 3), (1, 10), (4, 20)], ids=str)
-def test_estimates_the_images_per_identity(sizes):
-    found = settings(people(80, *sizes, noise=0.8)).images_per_identity
-    assert found == pytest.approx(sizes, rel=0.3)
-
-
-def test_structureless_features_keep_the_cosine_order():
-    case = people(100, 3, 3, noise=1e3)
-    assert settings(case).k1 == settings(case).k4 == 1
-    sides = (unit(x - x.mean(axis=0)) for x in map(unit, case.pair))
-    np.testing.assert_allclose(hhcr(*case.pair), 1 - 0.3 * next(sides) @ next(sides).T, atol=1e-6)
 
 
 @pytest.mark.parametrize("sizes", [(10, 10), (30, 3), (3, 12)], ids=str)
@@ -162,45 +174,59 @@ def test_beats_cosine_when_people_have_several_images(sizes):
 
 def test_damps_the_directions_that_differ_between_the_sides():
     case = people(100, 6, 6, noise=0.8, pose=0.5)
-    chosen = {name: getattr(settings(case), name) for name in KS}
-    assert case.mean_ap(hhcr(*case.pair)) > case.mean_ap(hhcr(*case.pair, **chosen)) + 15
+    assert case.mean_ap(hhcr(*case.pair)) > case.mean_ap(hhcr(*case.pair, whiten=False)) + 15
 
 
 def test_cameras_help_when_they_leave_a_mark():
-    case = people(60, 6, 6, noise=1.4, camera=1)
-    assert case.mean_ap(hhcr(*case.pair, **case.cameras)) > case.mean_ap(hhcr(*case.pair)) + 5
+    case = people(60, 6, 6, noise=1.4, camera=2)
+    assert case.mean_ap(hhcr(*case.pair, **case.cameras)) > case.mean_ap(hhcr(*case.pair)) + 20
 
 
 def test_an_offset_on_one_side_is_not_mistaken_for_a_person():
-    shifted = CASE._replace(query=CASE.query + 0.7)
-    assert settings(shifted).centring == ("own mean", "own mean")
-    assert settings(AWKWARD["one person's track"]).centring == ("other side's mean", "own mean")
+    case = people(100, 2, 2)
+    shifted = case._replace(query=case.query + 2 * case.gallery[:8].mean(axis=0))
+    assert shifted.mean_ap() < case.mean_ap() - 10
+    assert shifted.mean_ap(hhcr(*shifted.pair)) > case.mean_ap()
 
 
-AWKWARD = {
-    "one image each": people(200, 1, 1, noise=1.1),
-    "two images each": people(100, 2, 2, noise=1.2),
-    "few queries": people(12, 1, 5, noise=1.2, distractors=80),
-    "one person's track": people(1, 80, 4, noise=1.2, distractors=80),
-    "three people's tracks": people(3, 30, 1, noise=1.1, distractors=100),
-    "mostly distractors": people(20, 8, 2, noise=1.2, distractors=300),
-    "clusters that are cameras": people(100, 1, 1, noise=0.9, camera=1),
-}
-
-
-@pytest.mark.parametrize("case", AWKWARD.values(), ids=AWKWARD)
+@pytest.mark.parametrize("case", HARD.values(), ids=HARD)
 def test_does_no_harm(case):
     for cameras in ({}, case.cameras):
         assert case.mean_ap(hhcr(*case.pair, **cameras)) > case.mean_ap() - 2
 
 
+@pytest.mark.parametrize("case", HARD.values(), ids=HARD)
+def test_eight_bits_move_the_score_little(case):
+    rounded = (np.round(127 * side / np.abs(side).max()) for side in case.pair)
+    assert case.mean_ap(hhcr(*rounded)) == pytest.approx(case.mean_ap(hhcr(*case.pair)), abs=1)
+
+
 @pytest.mark.parametrize(("width", "noise"), [(64, 1.5), (32, 1.2), (16, 0.8)])
 def test_weak_features_with_few_directions_still_gain(width, noise):
     case = people(100, 10, 10, width=width, noise=noise, camera=0)
-    assert settings(case).images_per_identity == pytest.approx((10, 10), rel=0.5)
     assert case.mean_ap(hhcr(*case.pair)) > case.mean_ap() + 10
 
 
-def test_a_few_queries_of_different_people_keep_the_cosine_ranking():
-    case = people(20, 1, 1, distractors=200, noise=1.2)
-    assert case.mean_ap(hhcr(*case.pair)) == pytest.approx(case.mean_ap())
+def test_a_call_of_sysu_size_makes_few_operations_and_waits():
+    waiting = (
+        "_local_scalar_dense",
+        "nonzero",
+        "unique",
+        "equal",
+        "bincount",
+        "repeat_interleave",
+        "qr",
+    )
+    names = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            names.extend([] if operator.is_view else [operator.__name__])
+            return operator(*args, **kwargs or {})
+
+    query, gallery = torch.randn(3803, 2048), torch.randn(301, 2048)
+    with Recorder():
+        hhcr(query, gallery)
+    assert 100 < len(names) <= 400
+    # One more wait, for the measured statistics, is not an operator on the CPU.
+    assert 1 + sum(word in name for name in names for word in waiting) <= 10

@@ -8,6 +8,7 @@ from vireid.rerank import _inputs
 
 # Small whole numbers, which every dtype holds exactly.
 QUERY, GALLERY = (np.round(8 * side) for side in people(14, 4, 5, width=24).pair)
+CAMERAS = {"query_cameras": [0] * len(QUERY), "gallery_cameras": [1] * len(GALLERY)}
 every_method = pytest.mark.parametrize("method", METHODS.values(), ids=METHODS)
 
 
@@ -113,6 +114,11 @@ def test_bad_features_are_named(method, gallery, message):
         (rerank.hhcr, {"symmetric": "off"}, ValueError, "symmetric must be one of"),
         (rerank.hhcr, {"query_cameras": [0] * 56}, ValueError, "got query_cameras only"),
         (rerank.hhcr, {"query_cameras": [0], "gallery_cameras": [0]}, ValueError, "56 labels"),
+        (rerank.hhcr, {"published": "yes"}, ValueError, "published must be one of"),
+        (rerank.hhcr, {"k1": 3, "whiten": False}, ValueError, "steps of the default method"),
+        (rerank.hhcr, {"k1": 3, **CAMERAS}, ValueError, "cannot use cameras"),
+        (rerank.gcr, {"beta": 0, **CAMERAS}, ValueError, "beta must be between"),
+        (rerank.ca_jaccard, {"k2_inter": 0, **CAMERAS}, ValueError, "k2_inter must"),
         (rerank.hhcr_topk, {"k": 0}, ValueError, "k must be at least 1"),
         (rerank.hhcr_topk, {"k": 1, "k7": 1}, TypeError, "k7"),
         (rerank.k_reciprocal, {"k2": 0}, ValueError, "k2"),
@@ -125,7 +131,7 @@ def test_bad_features_are_named(method, gallery, message):
             rerank.camera_gnn,
             {"query_cameras": [0] * 56, "gallery_cameras": ["0"] * 70},
             TypeError,
-            "both hold numbers",
+            "labels of one kind",
         ),
     ],
 )

@@ -2,10 +2,30 @@ import numpy as np
 import pytest
 import torch
 
-from tests.rerank.cases import people
+from tests.rerank import soft_oracles
+from tests.rerank.cases import HARD, people
 from vireid.rerank import PreparedGallery
 
 CASE = people(40, 2, 8, noise=1.2)
+
+
+@pytest.mark.parametrize("case", [CASE, people(4, 2, 3), people(60, 1, 4, width=400, noise=2)])
+@pytest.mark.parametrize("cameras", [False, True])
+def test_equals_its_dense_definition(case, cameras, plan, device):
+    options = {"gallery_cameras": case.cameras["gallery_cameras"]} if cameras else {}
+    query, gallery = (torch.from_numpy(side).to(device) for side in case.pair)
+    result = PreparedGallery(gallery, **options).distances(query).cpu()
+    expected = soft_oracles.prepared(*case.pair, **options)
+    np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize("step", ["centre", "whiten", "homogeneous", "companions", "anchor"])
+def test_each_step_counts_and_switches_off_as_defined(step):
+    result = PreparedGallery(CASE.gallery, **{step: False}).distances(CASE.query)
+    np.testing.assert_allclose(
+        result, soft_oracles.prepared(*CASE.pair, **{step: False}), atol=1e-4
+    )
+    assert np.abs(result - PreparedGallery(CASE.gallery).distances(CASE.query)).max() > 1e-2
 
 
 def test_a_query_is_answered_alike_alone_and_among_others(plan, device):
@@ -20,14 +40,14 @@ def test_a_query_is_answered_alike_alone_and_among_others(plan, device):
 
 def test_beats_cosine_when_people_have_several_images():
     prepared = PreparedGallery(CASE.gallery)
-    assert prepared.images_per_identity == pytest.approx(8, rel=0.3)
-    assert CASE.mean_ap(prepared.distances(CASE.query)) > CASE.mean_ap() + 10
+    assert CASE.mean_ap(prepared.distances(CASE.query)) > CASE.mean_ap() + 7
 
 
-@pytest.mark.parametrize("camera", [0.2, 1])
-def test_stays_near_cosine_when_they_have_one(camera):
-    case = people(100, 2, 1, camera=camera)
-    assert case.mean_ap(PreparedGallery(case.gallery).distances(case.query)) > case.mean_ap() - 4
+@pytest.mark.parametrize("case", HARD.values(), ids=HARD)
+def test_does_no_harm(case):
+    for cameras in (None, case.cameras["gallery_cameras"]):
+        prepared = PreparedGallery(case.gallery, gallery_cameras=cameras)
+        assert case.mean_ap(prepared.distances(case.query)) > case.mean_ap() - 2
 
 
 def test_cameras_help_when_they_leave_a_mark():

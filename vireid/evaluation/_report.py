@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from vireid.metrics import Scores
 __all__ = ["Report", "load_report"]
 
 FORMAT_VERSION = 1
-UNPRINTED = ("rerank", "model", "training")
+UNPRINTED = ("rerank", "also_rerank", "model", "training")
 COLUMNS = {
     "rank1": "Rank-1",
     "rank5": "Rank-5",
@@ -33,7 +33,8 @@ class Report:
     Attributes:
         plain: Scores of cosine distance, averaged over the trials, with the query counts summed.
         reranked: The same after re-ranking, or None if none was asked for.
-        settings: The protocol, rule, trials, flip and re-ranker, as in :doc:`/formats`.
+        settings: The protocol, rule, trials, flip and re-rankers, as in :doc:`/formats`.
+        also_reranked: The scores of each re-ranker after the first.
 
     Example:
         >>> from vireid.evaluation import score
@@ -46,13 +47,16 @@ class Report:
     plain: Scores
     reranked: Scores | None
     settings: dict[str, Any]
+    also_reranked: tuple[Scores, ...] = ()
+
+    @property
+    def rows(self) -> dict[str, Scores]:
+        """All the scores by name: ``"cosine"``, then each re-ranker's."""
+        return named_rows(self.settings, self.plain, self.reranked, *self.also_reranked)
 
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON types, with scores as fractions."""
-        scores = {
-            name: part and {**asdict(part), "cmc": part.cmc.tolist()}
-            for name, part in (("plain", self.plain), ("reranked", self.reranked))
-        }
+        scores = stored_rows(self, lambda part: {**asdict(part), "cmc": part.cmc.tolist()})
         return {"version": FORMAT_VERSION, **scores, "settings": as_json(self.settings)}
 
     def save(self, path: StrPath) -> None:
@@ -60,11 +64,11 @@ class Report:
         write_json(path, self.to_dict())
 
     def __str__(self) -> str:
-        rows = [
-            None if part is None else [f"{100 * value:.1f}" for value in headline(part).values()]
-            for part in (self.plain, self.reranked)
-        ]
-        return table(self.settings, *rows)
+        cells = {
+            name: [f"{100 * value:.1f}" for value in headline(part).values()]
+            for name, part in self.rows.items()
+        }
+        return table(self.settings, cells)
 
 
 def load_report(path: StrPath) -> Report:
@@ -82,11 +86,11 @@ def load_report(path: StrPath) -> Report:
         check_version(path, content["version"], FORMAT_VERSION)
         if "reports" in content:
             raise ValueError(f"{path} holds several reports; read it with the json module")
-        plain, reranked = (
+        plain, reranked, *others = (
             part and Scores(**{**part, "cmc": np.array(part["cmc"])})
-            for part in (content["plain"], content["reranked"])
+            for part in (content["plain"], content["reranked"], *content.get("also_reranked", ()))
         )
-        return Report(plain, reranked, content["settings"])
+        return Report(plain, reranked, content["settings"], tuple(others))
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not a whole report ({error!r})") from error
 
@@ -107,24 +111,45 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=convert, skipkeys=True), parse_constant=str)
 
 
-def table(settings: Mapping[str, Any], plain: Any, reranked: Any) -> str:
-    """The settings, then a row of cells for cosine distance and one for the re-ranker, if any."""
-    rerank = settings.get("rerank") or {"name": "re-ranked"}
-    rows = [("", list(COLUMNS.values())), ("cosine", plain), (rerank["name"], reranked)]
-    rows = [row for row in rows if row[1] is not None]
+def named_rows(settings: Mapping[str, Any], *rows: Any) -> dict[str, Any]:
+    """``rows`` under their methods' names. A name that comes again gets a number."""
+    names = ["cosine", *(rerank["name"] for rerank in _rerankers(settings))]
+    numbered = (
+        f"{name} ({names[:i].count(name) + 1})" if name in names[:i] else name
+        for i, name in enumerate(names)
+    )
+    return {name: row for name, row in zip(numbered, rows, strict=False) if row is not None}
+
+
+def stored_rows(result: Any, convert: Callable[[Any], Any]) -> dict[str, Any]:
+    """A report's or a summary's scores, under the keys of its file."""
+    rows = {
+        "plain": convert(result.plain),
+        "reranked": result.reranked and convert(result.reranked),
+    }
+    others = list(map(convert, result.also_reranked))
+    return rows | {"also_reranked": others} if others else rows
+
+
+def table(settings: Mapping[str, Any], cells: Mapping[str, list[str]]) -> str:
+    """The settings, a row of cells for each method, and how each re-ranker ran."""
+    rows = [("", list(COLUMNS.values())), *cells.items()]
     left = max(len(name) for name, _ in rows)
-    width = 2 + max(len(cell) for _, cells in rows for cell in cells)
-    lines = [
-        name.ljust(left) + "".join(cell.rjust(width) for cell in cells) for name, cells in rows
-    ]
+    width = 2 + max(len(cell) for _, row in rows for cell in row)
+    lines = [name.ljust(left) + "".join(cell.rjust(width) for cell in row) for name, row in rows]
     shown = {name: value for name, value in settings.items() if name not in UNPRINTED}
     lines.insert(0, _described(shown))
-    if "cameras" in rerank:
-        trials = rerank.get("chosen") or [{}]
-        chosen = {name: [trial.get(name) for trial in trials] for name in trials[0]}
-        used = {"cameras": rerank["cameras"], **rerank["options"], **chosen}
-        lines.append(_described(used, f"{rerank['name']}: "))
+    for label, rerank in named_rows(settings, None, *_rerankers(settings)).items():
+        if "cameras" in rerank:
+            trials = rerank.get("chosen") or [{}]
+            chosen = {name: [trial.get(name) for trial in trials] for name in trials[0]}
+            used = {"cameras": rerank["cameras"], **rerank["options"], **chosen}
+            lines.append(_described(used, f"{label}: "))
     return "\n".join(lines)
+
+
+def _rerankers(settings: Mapping[str, Any]) -> list[Any]:
+    return [settings.get("rerank") or {"name": "re-ranked"}, *settings.get("also_rerank", ())]
 
 
 def _described(settings: Mapping[str, Any], prefix: str = "") -> str:

@@ -2,12 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from vireid._arrays import as_matrix
 from vireid._checks import check_choice
 
 CAMERA_ARGUMENTS = ("query_cameras", "gallery_cameras")
@@ -18,10 +18,11 @@ class Reranker:
 
     Attributes:
         settings: Its name, its options, whether it gets cameras, and what it chose in each trial.
+            It gets them if it needs them, or if they are offered and it can use them.
     """
 
     def __init__(self, rerank: str | Callable[..., Any], cameras: bool) -> None:
-        from vireid.rerank import RERANKERS, hhcr, hhcr_trials
+        from vireid.rerank import RERANKERS, HHCRSettings, hhcr, hhcr_trials
 
         if isinstance(rerank, str):
             check_choice("rerank", rerank, RERANKERS)
@@ -37,13 +38,17 @@ class Reranker:
         parameters = _parameters(rerank)
         takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
         camera = parameters.get("query_cameras")
-        if cameras and camera is None and not takes_any:
-            raise ValueError(f"{name} cannot use cameras: it takes no query_cameras")
-        self.uses_cameras = bool(cameras) or (camera is not None and camera.default is camera.empty)
+        able = camera is not None or takes_any
         defaults = {
             key: one.default for key, one in parameters.items() if one.default is not one.empty
         }
         options = {k: v for k, v in {**defaults, **bound}.items() if k not in CAMERA_ARGUMENTS}
+        if function is hhcr:
+            options = HHCRSettings(**options).relevant()
+            if options["published"]:
+                name, able = "hhcr_published", False
+        needs = camera is not None and camera.default is camera.empty
+        self.uses_cameras = needs or (able and bool(cameras))
         self._rerank = rerank
         self._trials: Callable[..., Any] | None = (
             partial(hhcr_trials, **bound) if function is hhcr else None
@@ -61,16 +66,37 @@ class Reranker:
         """One (Q, G) matrix per gallery. ``cameras`` holds the query's, then each gallery's."""
         if self._trials is None:
             for gallery, seen_by in zip(galleries, cameras[1:], strict=True):
-                # A callable that works in place must not spoil the next trial's queries.
-                yield self._rerank(query.clone(), gallery, **self._given(cameras[0], seen_by))
+                # A callable that works in place must not spoil what the next one is given.
+                given = self._given(cameras[0], seen_by)
+                result = self._rerank(query.clone(), gallery.clone(), **given)
+                yield self._checked(result, (len(query), len(gallery)))
             return
         given = self._given(cameras[0], cameras[1:])
         for distances, chosen in self._trials(query, galleries, **given):
-            self.settings["chosen"].append(asdict(chosen))
+            self.settings["chosen"].append(chosen.relevant())
             yield distances
+
+    def _checked(self, result: Any, shape: tuple[int, int]) -> Tensor:
+        name = f"the result of {self.settings['name']}"
+        distances = as_matrix(name, result)
+        if distances.shape != shape:
+            raise ValueError(f"{name} must have shape {shape}, got {tuple(distances.shape)}")
+        return distances
 
     def _given(self, *cameras: Any) -> dict[str, Any]:
         return dict(zip(CAMERA_ARGUMENTS, cameras, strict=True)) if self.uses_cameras else {}
+
+
+def rerankers(rerank: Any, cameras: bool) -> list[Reranker]:
+    """None, one or a list of names and callables. A name that is repeated counts once."""
+    given = [] if rerank is None else rerank if isinstance(rerank, list | tuple) else [rerank]
+    chosen = [Reranker(one, cameras) for i, one in enumerate(given) if one not in given[:i]]
+    if cameras and not chosen:
+        raise ValueError("cameras were asked for in re-ranking, but no re-ranker was")
+    if cameras and not any(one.uses_cameras for one in chosen):
+        names = " and ".join(one.settings["name"] for one in chosen)
+        raise ValueError(f"cameras were asked for in re-ranking, but {names} cannot use cameras")
+    return chosen
 
 
 def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:

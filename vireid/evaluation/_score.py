@@ -1,6 +1,7 @@
 """Running a protocol's trials."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from vireid._arrays import as_matrix, unit_rows
 from vireid._cosine import cosines
 from vireid.evaluation._choose import choose_protocol
 from vireid.evaluation._report import Report, as_json
-from vireid.evaluation._reranker import Reranker
+from vireid.evaluation._reranker import Reranker, rerankers
 from vireid.features._feature_set import FeatureSet, needed
 from vireid.metrics import Scores, evaluate
 from vireid.protocols import Protocol
@@ -23,11 +24,11 @@ def score(
     feature_set: FeatureSet,
     protocol: Protocol | None = None,
     *,
-    rerank: str | Callable[..., Any] | None = None,
+    rerank: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] | None = None,
     rerank_cameras: bool = False,
     device: torch.device | str | None = None,
 ) -> Report:
-    """Score cosine distance, and a re-ranker beside it, as the mean over a protocol's trials.
+    """Score cosine distance, and re-rankers beside it, as the mean over a protocol's trials.
 
     Each trial is re-ranked whole, before its rule excludes anything. Re-rankers that look at the
     other queries, as :func:`~vireid.rerank.hhcr` does, make the score transductive.
@@ -37,9 +38,9 @@ def score(
         protocol: By default, that of :func:`choose_protocol`.
         rerank: A name in :data:`vireid.rerank.RERANKERS`, or any ``f(query, gallery)`` that
             takes float32 tensors of unit rows and gives (Q, G) distances. Set options with
-            :func:`functools.partial`; the report lists them.
-        rerank_cameras: Also pass it ``query_cameras`` and ``gallery_cameras``. A re-ranker that
-            cannot work without them always gets them. The report says whether it did.
+            :func:`functools.partial`; the report lists them. A list gives one row for each.
+        rerank_cameras: Also pass ``query_cameras`` and ``gallery_cameras`` to each re-ranker that
+            can use them. One that needs them always gets them. The report says which did.
         device: Where to compute; by default the CPU.
 
     Example:
@@ -52,6 +53,8 @@ def score(
         >>> report = score(features, rerank="hhcr")
         >>> report.plain.mean_ap, report.settings["rerank"]["name"]
         (1.0, 'hhcr')
+        >>> list(score(features, rerank=["hhcr", "hhcr_published"]).rows)
+        ['cosine', 'hhcr', 'hhcr_published']
     """
     needed(feature_set, "identities", "scoring")
     protocol = choose_protocol(feature_set) if protocol is None else protocol
@@ -60,12 +63,11 @@ def score(
         raise ValueError(
             f"protocol refers to row {last}, but there are {len(feature_set)} features"
         )
-    if rerank_cameras and rerank is None:
-        raise ValueError("cameras were asked for in re-ranking, but no re-ranker was")
-    reranker = None if rerank is None else Reranker(rerank, rerank_cameras)
-    if reranker and reranker.uses_cameras:
-        needed(feature_set, "cameras", reranker.settings["name"])
-    plain, reranked = _run_trials(feature_set, protocol, reranker, device)
+    chosen = rerankers(rerank, rerank_cameras)
+    for reranker in chosen:
+        if reranker.uses_cameras:
+            needed(feature_set, "cameras", reranker.settings["name"])
+    plain, reranked = _run_trials(feature_set, protocol, chosen, device)
     settings = {
         "dataset": feature_set.dataset,
         **protocol.settings,
@@ -77,14 +79,17 @@ def score(
         "skipped": [trial.skipped for trial in plain],
         "flip": protocol.settings.get("flip", feature_set.flip),
         "model": feature_set.model,
-        "rerank": reranker and reranker.settings,
+        "rerank": chosen[0].settings if chosen else None,
     }
-    return Report(_mean(plain), _mean(reranked) if reranker else None, as_json(settings))
+    if chosen[1:]:
+        settings["also_rerank"] = [reranker.settings for reranker in chosen[1:]]
+    first, *others = [_mean(trials) for trials in reranked] or [None]
+    return Report(_mean(plain), first, as_json(settings), tuple(filter(None, others)))
 
 
 def _run_trials(
-    feature_set: FeatureSet, protocol: Protocol, reranker: Reranker | None, device: Any
-) -> tuple[list[Scores], list[Scores]]:
+    feature_set: FeatureSet, protocol: Protocol, chosen: list[Reranker], device: Any
+) -> tuple[list[Scores], list[list[Scores]]]:
     def cameras(rows: np.ndarray) -> np.ndarray | None:
         return None if feature_set.cameras is None else feature_set.cameras[rows]
 
@@ -93,22 +98,17 @@ def _run_trials(
         seen_by = (cameras(query), cameras(gallery)) if protocol.use_cameras else (None, None)
         return evaluate(distances, *ids, *seen_by, protocol=protocol.rule)
 
-    plain, reranked = [], []
+    plain = []
+    reranked: list[list[Scores]] = [[] for _ in chosen]
     shared = [(protocol.query, *protocol.galleries)]
     for rows in protocol.trials() if protocol.transposed else shared:
         query, *galleries = (_unit_features(feature_set, part, device) for part in rows)
         for gallery, part in zip(galleries, rows[1:], strict=True):
             # Negating, unlike subtracting from 1, rounds no two similarities into a tie.
             plain.append(scored(cosines(query, gallery).neg_(), rows[0], part))
-        if reranker is None:
-            continue
-        results = reranker.distances(query, galleries, [cameras(part) for part in rows])
-        for result, part in zip(results, rows[1:], strict=True):
-            name, shape = f"the result of {reranker.settings['name']}", (len(query), len(part))
-            distances = as_matrix(name, result)
-            if distances.shape != shape:
-                raise ValueError(f"{name} must have shape {shape}, got {tuple(distances.shape)}")
-            reranked.append(scored(distances, rows[0], part))
+        for reranker, trials in zip(chosen, reranked, strict=True):
+            results = reranker.distances(query, galleries, [cameras(part) for part in rows])
+            trials.extend(map(scored, results, repeat(rows[0]), rows[1:]))
     return plain, reranked
 
 

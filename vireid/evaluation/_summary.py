@@ -2,11 +2,19 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from vireid._files import StrPath, write_json
-from vireid.evaluation._report import FORMAT_VERSION, Report, as_json, headline, table
+from vireid.evaluation._report import (
+    FORMAT_VERSION,
+    Report,
+    as_json,
+    headline,
+    named_rows,
+    stored_rows,
+    table,
+)
 from vireid.metrics import Scores
 
 __all__ = ["Spread", "Summary", "save_reports", "summarize"]
@@ -14,7 +22,7 @@ __all__ = ["Spread", "Summary", "save_reports", "summarize"]
 REGDB_SPLITS = range(1, 11)
 MUST_AGREE = (
     *("dataset", "mode", "shots", "convention", "variant", "query"),
-    *("rule", "use_cameras", "trials", "flip", "parts", "rerank"),
+    *("rule", "use_cameras", "trials", "flip", "parts", "rerank", "also_rerank"),
 )
 
 
@@ -45,6 +53,7 @@ class Summary:
         runs: The number of reports.
         partial: What is missing from the full protocol, or None if nothing is.
         settings: The settings that all reports share.
+        also_reranked: The same for each re-ranker after the first.
     """
 
     plain: dict[str, Spread]
@@ -52,20 +61,24 @@ class Summary:
     runs: int
     partial: str | None
     settings: dict[str, Any]
+    also_reranked: tuple[dict[str, Spread], ...] = ()
+
+    @property
+    def rows(self) -> dict[str, dict[str, Spread]]:
+        """All the figures by name: ``"cosine"``, then each re-ranker's."""
+        return named_rows(self.settings, self.plain, self.reranked, *self.also_reranked)
 
     def to_dict(self) -> dict[str, Any]:
         """The summary in JSON types, with scores as fractions."""
-        scores: dict[str, Any] = {
-            name: {key: spread._asdict() for key, spread in part.items()} if part else None
-            for name, part in (("plain", self.plain), ("reranked", self.reranked))
-        }
-        return as_json({"version": FORMAT_VERSION, **asdict(self), **scores})
+        scores = stored_rows(self, lambda part: {key: one._asdict() for key, one in part.items()})
+        rest = {"runs": self.runs, "partial": self.partial, "settings": self.settings}
+        return as_json({"version": FORMAT_VERSION, **scores, **rest})
 
     def __str__(self) -> str:
         title = "One run" if self.runs == 1 else f"Mean ± standard deviation of {self.runs} runs"
-        rows = [part and list(map(str, part.values())) for part in (self.plain, self.reranked)]
+        cells = {name: list(map(str, part.values())) for name, part in self.rows.items()}
         title += f" (PARTIAL: {self.partial})" if self.partial else ""
-        return f"{title}\n{table(self.settings, *rows)}"
+        return f"{title}\n{table(self.settings, cells)}"
 
 
 def summarize(reports: Iterable[Report]) -> Summary:
@@ -109,13 +122,17 @@ def summarize(reports: Iterable[Report]) -> Summary:
         len(reports),
         _missing(settings),
         shared,
+        tuple(map(_spreads, zip(*(report.also_reranked for report in reports), strict=True))),
     )
 
 
 def _without_choices(settings: dict[str, Any]) -> dict[str, Any]:
     """What a re-ranker chose from the data may differ from run to run."""
     rerank = settings.get("rerank")
-    return {**settings, "rerank": rerank and {**rerank, "chosen": None}}
+    settings = {**settings, "rerank": rerank and {**rerank, "chosen": None}}
+    if "also_rerank" in settings:
+        settings["also_rerank"] = [{**one, "chosen": None} for one in settings["also_rerank"]]
+    return settings
 
 
 def _check_models_differ(settings: list[dict[str, Any]]) -> None:
@@ -127,7 +144,7 @@ def _check_models_differ(settings: list[dict[str, Any]]) -> None:
         )
 
 
-def _spreads(runs: list[Scores]) -> dict[str, Spread]:
+def _spreads(runs: Sequence[Scores]) -> dict[str, Spread]:
     figures = [headline(scores) for scores in runs]
     columns = {name: [run[name] for run in figures] for name in figures[0]}
     return {

@@ -5,21 +5,25 @@ distances. Start with :func:`hhcr`, which needs no tuning.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from vireid.rerank._peers import aim, alpha_qe, camera_gnn, ecn, gnn
+from vireid.rerank._core.search import TopK
+from vireid.rerank._peers import aim, alpha_qe, camera_gnn, ecn, gcr, gnn
 from vireid.rerank._prepared import PreparedGallery
-from vireid.rerank._reciprocal import k_reciprocal
-from vireid.rerank._search import TopK
+from vireid.rerank._reciprocal import ca_jaccard, k_reciprocal
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank.hhcr import HHCRTrial, hhcr, hhcr_topk, hhcr_trials
 
 #: The re-rankers by name, for command lines.
 RERANKERS: dict[str, Callable[..., Any]] = {
     "hhcr": hhcr,
+    "hhcr_published": partial(hhcr, published=True),
     "k_reciprocal": k_reciprocal,
+    "ca_jaccard": ca_jaccard,
     "gnn": gnn,
     "camera_gnn": camera_gnn,
+    "gcr": gcr,
     "ecn": ecn,
     "aim": aim,
     "alpha_qe": alpha_qe,
@@ -33,8 +37,10 @@ __all__ = [
     "TopK",
     "aim",
     "alpha_qe",
+    "ca_jaccard",
     "camera_gnn",
     "ecn",
+    "gcr",
     "gnn",
     "hhcr",
     "hhcr_topk",

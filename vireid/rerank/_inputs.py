@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._arrays import Array, as_labels, as_matrix, unit_rows
+from vireid._arrays import Array, as_matrix, unit_rows
 from vireid._checks import check_count
+from vireid._labels import shared_codes
 from vireid._memory import available_bytes
 
 # Asking the system takes longer than a single query does.
@@ -68,25 +69,6 @@ def unit_pool(query: Array, gallery: Array) -> tuple[Tensor, int]:
 def pool_cameras(
     query_cameras: Any, gallery_cameras: Any, query: Tensor, gallery: Tensor
 ) -> Tensor:
-    """One code per item of the pool; a label has the same code on both sides."""
-    sides = (
-        as_labels("query_cameras", query_cameras, len(query)),
-        as_labels("gallery_cameras", gallery_cameras, len(gallery)),
-    )
-    if len({labels.dtype.kind in "US" for labels in sides}) > 1:
-        raise TypeError(
-            "query_cameras and gallery_cameras must both hold numbers or both hold strings, "
-            f"got {sides[0].dtype} and {sides[1].dtype}"
-        )
-    return _codes(np.concatenate(sides), query.device)
-
-
-def camera_codes(name: str, cameras: Any, features: Tensor) -> Tensor:
-    """Each row's camera, counted from 0. Without labels, all rows share one."""
-    if cameras is None:
-        return torch.zeros(len(features), dtype=torch.long, device=features.device)
-    return _codes(as_labels(name, cameras, len(features)), features.device)
-
-
-def _codes(labels: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.unique(labels, return_inverse=True)[1]).to(device)
+    """One code per item of the pool, from 0; a label has the same code in both sets."""
+    codes = shared_codes("cameras", query_cameras, gallery_cameras, (len(query), len(gallery)))
+    return torch.from_numpy(np.concatenate(codes)).to(query.device, torch.long)

@@ -1,4 +1,4 @@
-"""GNN re-ranking, ECN, AIM and alpha query expansion."""
+"""GNN re-ranking, GCR, ECN, AIM and alpha query expansion."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,11 +8,19 @@ import torch
 from torch import Tensor
 
 from vireid._arrays import Array, as_matrix, same_kind
-from vireid.rerank._centring import normalize_
-from vireid.rerank._graph import Matrix, Sparse
+from vireid.rerank._core.blocks import normalize_
+from vireid.rerank._core.search import (
+    Best,
+    Lists,
+    Tile,
+    best_of,
+    search_within,
+    tiles_across,
+    tiles_within,
+)
+from vireid.rerank._core.sparse import Matrix, Sparse
+from vireid.rerank._core.tiles import blend, cosines, distances, graph_tiles
 from vireid.rerank._inputs import check_counts, check_number, pool_cameras, unit_pair, unit_pool
-from vireid.rerank._result import blend, cosines, distances, graph_tiles
-from vireid.rerank._search import Lists, Tile, best_of, search_within, tiles_across
 
 
 def gnn(query: Array, gallery: Array, *, k1: int = 26, k2: int = 7, lam: float = 0.3) -> Any:
@@ -101,6 +109,73 @@ def camera_gnn(
     for _ in range(3):
         graph = spread @ (graph + graph.T).with_unit_sums()
     return same_kind(distances(graph_tiles(_across(graph, count)), *sides, origin=0), query)
+
+
+def gcr(
+    query: Array,
+    gallery: Array,
+    *,
+    query_cameras: Any,
+    gallery_cameras: Any,
+    k1: int = 15,
+    k2: int = 3,
+    beta: float = 0.2,
+    alpha: float = 0.3,
+    rounds: int = 3,
+) -> Any:
+    r"""Graph convolution re-ranking (Zhang et al., 2022), without its step for video.
+
+    :math:`W` holds :math:`e^{s / \beta}` for each item's top ``k1``, and :math:`C` for its top
+    ``k2`` among itself and the items of other cameras. Each entry of both is divided by the square
+    roots of its row sum and its column sum. In each round,
+
+    .. math:: X \leftarrow (1 - \alpha) W X + \alpha C X,
+
+    with rows scaled to unit length. The result is the cosine distance of the last features.
+
+    Args:
+        query: ``(Q, D)`` features.
+        gallery: ``(G, D)`` features.
+        query_cameras: ``(Q,)`` numbers or strings.
+        gallery_cameras: ``(G,)`` labels of the same kind.
+        k1: Neighbours from any camera, the item itself among them.
+        k2: Neighbours from other cameras, the item itself among them.
+        beta: :math:`\beta`, at least 0.03.
+        alpha: :math:`\alpha`, from 0 to 1.
+        rounds: How often to search and average.
+
+    Returns:
+        ``(Q, G)`` float32 distances, of the same kind as ``query``.
+
+    Example:
+        >>> from vireid.rerank import gcr
+        >>> query, gallery = [[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [1.0, 0.0]]
+        >>> gcr(query, gallery, query_cameras=[3, 6], gallery_cameras=[1, 1]).argmin(axis=1)
+        array([1, 0])
+    """
+    check_counts(k1=k1, k2=k2, rounds=rounds)
+    check_number("beta", beta, 0.03, torch.inf)  # Below that, weights leave float32's range.
+    check_number("alpha", alpha, 0, 1)
+    pool, count = unit_pool(query, gallery)
+    cameras = pool_cameras(query_cameras, gallery_cameras, pool[:count], pool[count:])
+
+    def graph(lists: Lists, share: float) -> Sparse:
+        # The item itself scores infinity, and a candidate that does not exist minus infinity.
+        weights = (lists.scores.clamp_max(1) / float(beta)).exp()
+        sums = pool.new_zeros(len(pool)).index_add_(0, lists.indices.flatten(), weights.flatten())
+        weights = weights * weights.sum(dim=1, keepdim=True).rsqrt() * sums.rsqrt()[lists.indices]
+        return Sparse.from_lists(lists.indices, len(pool), share * weights)
+
+    for _ in range(rounds):
+        anywhere, elsewhere = Best(k1), Best(k2)
+        for tile in tiles_within(pool):
+            anywhere.add(tile)
+            hidden = (cameras[tile.rows, None] == cameras[tile.columns]) & tile.values.isfinite()
+            elsewhere.add(tile._replace(values=tile.values.masked_fill(hidden, -torch.inf)))
+        both = graph(anywhere.lists(), 1 - float(alpha)) + graph(elsewhere.lists(), float(alpha))
+        pool = normalize_(both.apply(pool))
+    sides = pool[:count], pool[count:]
+    return same_kind(distances(tiles_across(*sides), *sides), query)
 
 
 def ecn(query: Array, gallery: Array, *, k: int = 25, t: int = 3, u: int = 8) -> Any:

@@ -1,45 +1,51 @@
 """Re-ranking for queries that arrive one at a time."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from vireid._arrays import Array, same_kind, unit_rows
+from vireid._arrays import Array, as_labels, same_kind, unit_rows
+from vireid._autocast import autocast_off
+from vireid._checks import check_choice
 from vireid._cosine import dot, spans
-from vireid.rerank._blocks import block_size
-from vireid.rerank._centring import Groups, centre_, normalize_
-from vireid.rerank._inputs import camera_codes, check_counts, check_result_fits, matching_rows
-from vireid.rerank._result import distances
-from vireid.rerank._search import Tile, TopK, best_of
-from vireid.rerank._side import Side
-from vireid.rerank._sizes import DEPTH
-from vireid.rerank._stages import averaging, filter_
+from vireid.rerank._core.blocks import block_size, row_spans
+from vireid.rerank._core.edges import Edges
+from vireid.rerank._core.linear import breadth, damping, main_directions, project
+from vireid.rerank._core.search import Best, Tile, TopK, best_of, tiles_within
+from vireid.rerank._core.tiles import distances
+from vireid.rerank._inputs import check_counts, check_result_fits, matching_rows
 
-UNFILTERED_SHARE = 0.1
-COMPANION_BONUS = 0.2
-# Fewer clusters than this are more likely to be cameras or scenes than people.
-FEWEST_IDENTITIES = 8
+NEIGHBOURS, ROUNDS = 32, 3
+ENOUGH_ITEMS = 50.0  # With a gallery of this size, evidence is one half.
+WHITENING, SKEW = 85.0, 1.6  # Its strength, and how fast skew lowers that.
+BAR = 0.38  # The share of the way from an item's look-alikes to a perfect match.
+SHARPNESS = 13.0  # Log-odds per unit of cosine.
+CLEAR, CLARITY = 75.0, 1.3  # The clarity at which an edge at its bar has even odds; its exponent.
+SAME_CAMERA = 0.15  # The cosine that sharing a camera is worth.
+COMPANIONS = 0.3  # The bonus of a sure neighbour of the best match.
+ANCHOR = 0.37
 
 
 class PreparedGallery:
     r"""A gallery that is re-ranked once and then answers each query on its own.
 
-    This goes beyond the paper. Preparation centres the gallery and applies HHCR's homogeneous
-    filter to it, with widths chosen from the data, giving features :math:`Y`. A query :math:`x`,
-    less the gallery's mean, then costs one product. With :math:`b` its best match and
-    :math:`w_{bg}` the similarity of :math:`g` to :math:`b` if it is among the neighbours likely to
-    show the same person, and 0 if not,
-
-    .. math:: d_g = 1 - x \cdot Y_g - 0.2\, w_{bg}.
+    This is not in the paper. Preparation runs the steps of the default :func:`hhcr` that need no
+    queries, and :doc:`/reranking` gives their formulas. A query then costs one product with the
+    gallery, like a cosine search.
 
     Args:
         gallery: ``(G, D)`` features. They are copied, and stay on their device.
-        gallery_cameras: ``(G,)`` numbers or strings, if known.
-
-    Attributes:
-        images_per_identity: The estimate from which the widths follow.
+        gallery_cameras: ``(G,)`` numbers or strings, if known. Neighbours from other cameras then
+            count for more.
+        centre: False leaves the gallery's mean in.
+        whiten: False does not damp the gallery's main directions.
+        homogeneous: False does not average an item with its neighbours.
+        companions: False gives no bonus to the neighbours of a query's best match.
+        anchor: False does not lean on cosine similarity when the gallery is small.
 
     Example:
         >>> from vireid.rerank import PreparedGallery
@@ -50,42 +56,130 @@ class PreparedGallery:
         (1, 3)
     """
 
-    def __init__(self, gallery: Array, *, gallery_cameras: Any = None) -> None:
-        features = unit_rows("gallery", gallery)
-        side = Side(features, camera_codes("gallery_cameras", gallery_cameras, features), DEPTH)
-        groups = Groups.of(features, side.cameras)
-        self._mean = groups.mean * groups.substantial
-        if groups.substantial:
-            centre_(features, groups.offsets(groups)[1], side.cameras)
-        size = side.drop.rank if side.drop.rank * FEWEST_IDENTITIES <= len(side) else 1.0
-        width = round(0.9 * size)
-        filtered = filter_(features.clone(), averaging(side.lists, width, math.ceil(0.4 * width)))
-        self._features = normalize_(filtered).lerp_(features, UNFILTERED_SHARE)
-        companions = side.lists.first(round(size))
-        self._companions = companions.indices.clone()
-        self._bonuses = COMPANION_BONUS * companions.weights
-        self.images_per_identity = round(size, 1)
+    def __init__(
+        self,
+        gallery: Array,
+        *,
+        gallery_cameras: Any = None,
+        centre: bool = True,
+        whiten: bool = True,
+        homogeneous: bool = True,
+        companions: bool = True,
+        anchor: bool = True,
+    ) -> None:
+        steps = {"centre": centre, "whiten": whiten, "homogeneous": homogeneous}
+        for name, switch in {**steps, "companions": companions, "anchor": anchor}.items():
+            check_choice(name, switch, (True, False))
+        whole = unit_rows("gallery", gallery)
+        cameras = None if gallery_cameras is None else _codes(gallery_cameras, whole)
+        evidence = len(whole) / (len(whole) + ENOUGH_ITEMS)
+        with autocast_off(whole):
+            directions = main_directions(whole)
+            rows = project(whole, directions)
+            mean = rows.mean(dim=0, keepdim=True) * bool(centre)
+            X = rows - mean
+            Y, edges, w = _prepare(X, cameras, evidence * bool(whiten), homogeneous)
+
+            # The score, (q − mean)·y + (anchor · (cos − 1) + the part of cos that y lacks) / v,
+            # is linear in q. So all of it folds into one vector and one offset for each item.
+            variance = max(float(X.square().sum(dim=1).mean()), 1e-6)
+            weight = ANCHOR * bool(anchor) / evidence**2
+            self._offsets = -dot(mean, Y) - weight / variance
+            Y -= rows / variance
+            self._features = whole.mul_((1 + weight) / variance)
+            for span in row_spans(*whole.shape, whole.device):
+                whole[span] += Y[span] if directions is None else dot(Y[span], directions.T)
+        items = torch.arange(len(whole), device=whole.device)[:, None]
+        self._companions = torch.cat([items, edges.ends], dim=1)
+        self._bonuses = torch.cat([w.amax(dim=1, keepdim=True), w], dim=1)
+        self._bonuses *= COMPANIONS * bool(companions)
 
     def __len__(self) -> int:
         return len(self._features)
 
     def distances(self, query: Array) -> Any:
         """``(Q, G)`` float32 distances for ``(Q, D)`` queries, of the same kind as ``query``."""
-        queries = self._centred(query)
+        queries = matching_rows("query", query, "the gallery", self._features)
         check_result_fits(len(queries), len(self), queries.device)
         return same_kind(distances(self._tiles(queries), queries, self._features), query)
 
     def topk(self, query: Array, k: int) -> TopK:
         """The ``k`` smallest of each query's :meth:`distances`, and their gallery rows."""
         check_counts(k=k)
-        return best_of(self._tiles(self._centred(query)), int(k)).as_top_k(query)
-
-    def _centred(self, query: Array) -> Tensor:
-        return normalize_(matching_rows("query", query, "the gallery", self._features) - self._mean)
+        queries = matching_rows("query", query, "the gallery", self._features)
+        return best_of(self._tiles(queries), int(k)).as_top_k(query)
 
     def _tiles(self, queries: Tensor) -> Iterator[Tile]:
         for rows in spans(len(queries), block_size(queries.device) // len(self)):
-            scores = dot(queries[rows], self._features)
+            scores = dot(queries[rows], self._features).add_(self._offsets)
             best = scores.max(dim=1).indices
             scores.scatter_add_(1, self._companions[best], self._bonuses[best])
             yield Tile(rows, slice(0, len(self)), scores)
+
+
+def _codes(cameras: Any, rows: Tensor) -> Tensor:
+    labels = as_labels("gallery_cameras", cameras, len(rows))
+    return torch.from_numpy(np.unique(labels, return_inverse=True)[1]).to(rows.device)
+
+
+def _prepare(
+    X: Tensor, cameras: Tensor | None, evidence: float, homogeneous: bool
+) -> tuple[Tensor, Edges, Tensor]:
+    """The vectors y that a centred query is multiplied by, the edges and their last weights."""
+    P = normalize(X)
+    edges, skew = _search(P)
+    W = whitening(P, evidence, skew)
+    X = X @ W
+    Z = normalize(X)
+    if cameras is not None:
+        edges = edges.past_cameras(cameras, SAME_CAMERA)
+    for index in range(ROUNDS):
+        s = edges.similarities(Z)
+        if index == 0:
+            log_odds = CLARITY * (clarity(edges, s, P) / CLEAR).log()
+        w = weigh(edges, s, log_odds)
+        if homogeneous:
+            Z = normalize(Z + edges.sum(w, Z))
+    return Z @ W.T / X.square().sum(dim=1).mean().clamp_min(1e-6).sqrt(), edges, w
+
+
+def _search(P: Tensor) -> tuple[Edges, Tensor]:
+    """Each item's neighbours; and the skew of all the cosines, mean s³ / (mean s²)^1.5."""
+    best, moments = Best(NEIGHBOURS + 1), P.new_zeros(2)
+    for tile in tiles_within(P):
+        best.add(tile)
+        if tile.values.is_contiguous():  # The others are these tiles transposed.
+            s = tile.values.nan_to_num(posinf=0)
+            squares = s.square()
+            copies = 1 if tile.rows == tile.columns else 2
+            moments += copies * torch.stack([squares.sum(), squares.mul_(s).sum()])
+    second, third = moments / len(P) ** 2
+    lists = best.lists().indices[:, 1:]
+    return Edges.of([lists], [0], max(lists.shape[1], 1)), third / (second**1.5 + 1e-9)
+
+
+def whitening(P: Tensor, evidence: float, skew: Tensor) -> Tensor:
+    """(I + WHITENING · evidence · exp(−SKEW · skew) · PᵀP / G)^−½.
+
+    Pose and light spread items evenly both ways along a direction. People with many images lie to
+    one side, which skews the cosines, and their directions must not be damped.
+    """
+    strength = WHITENING * evidence * (-SKEW * skew.clamp_min(0)).exp()
+    return damping(P.T @ P * (strength / len(P)))
+
+
+def clarity(edges: Edges, s: Tensor, P: Tensor) -> Tensor:
+    """breadth(P) · mean_i (best_i − l_i) / (1 − l_i), with l_i the mean of i's list.
+
+    It says how far nearest neighbours stand out. In few directions they do so by chance.
+    """
+    level = edges.mean(s)
+    lead = (s.amax(dim=1, keepdim=True) - level) / (1.001 - level)
+    return breadth(P) * lead.mean().clamp_min(0.01)
+
+
+def weigh(edges: Edges, s: Tensor, log_odds: Tensor) -> Tensor:
+    """w_ij = σ(log_odds + SHARPNESS · (s_ij − (θ_i + θ_j) / 2)), θ_i = l_i + BAR · (1 − l_i)."""
+    level = edges.mean(s)
+    theta = level + BAR * (1 - level)
+    return (log_odds + SHARPNESS * (s - (theta + edges.at_ends(theta)) / 2)).sigmoid()

@@ -1,51 +1,85 @@
-"""The record of one HHCR run."""
+"""HHCR's options."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
-from vireid.rerank._centring import Centre
+from vireid._checks import check_choice
+from vireid.rerank._inputs import check_counts, check_number
+
+KS = ("k1", "k2", "k3", "k4", "k5", "k6")
+ADDED_STEPS = ("centre", "whiten", "hubs", "anchor")
 
 
 @dataclass(frozen=True)
 class HHCRSettings:
-    """All that was given to HHCR or chosen by it. ``dataclasses.asdict`` makes it JSON-ready.
+    r"""The keywords of :func:`hhcr`, :func:`hhcr_topk` and :func:`hhcr_trials`.
+
+    :func:`hhcr_trials` also returns one, with what it chose in place of None.
 
     Attributes:
-        k1: Graph edges of a query.
+        published: Run the paper's equations and nothing else. Giving any k, or
+            ``symmetric=False``, sets this too.
+        k1: Graph edges of a query. A k beyond the number of items means all of them.
         k2: Propagation and filter width of a query.
         k3: Filter expansion of a query.
         k4: Graph edges of a gallery item.
         k5: Propagation and filter width of a gallery item.
         k6: Filter expansion of a gallery item.
-        lam: Weight of the feature term; 1 when the heterogeneous stage is off.
-        heterogeneous: Whether the first stage counted.
-        homogeneous: Whether the second stage ran.
-        symmetric: Whether the graph was added to its transpose.
-        cameras: Whether cameras were used.
-        adapted: Whether the steps beyond the paper ran. The fields below describe them.
-        centring: What was subtracted from the queries and from the gallery: ``"camera means"``,
-            ``"own mean"``, ``"other side's mean"`` or ``"none"``.
-        images_per_identity: The estimate for the queries and for the gallery.
-        damped_directions: How many nuisance directions were damped.
+        symmetric: False uses :math:`A` in place of the paper's :math:`A + A^\top`.
+        lam: :math:`\lambda`, the weight of the feature term, from 0 to 1. Left out, it is 0.3 in
+            the paper's method, and the default method chooses it from the data.
+        heterogeneous: False drops the stage across the two sets. In the paper's method that is
+            :math:`\lambda = 1`.
+        homogeneous: False drops the stage within each set.
+        centre: False leaves each set's and each camera's mean in. Like the next three, this
+            switches a step that only the default method has.
+        whiten: False leaves the directions in which matches differ as they are.
+        hubs: False does not mark down gallery items that are close to many queries.
+        anchor: False does not lean on cosine similarity when few people are queried.
 
     Example:
         >>> from vireid.rerank import hhcr_trials
-        >>> (trial,) = hhcr_trials([[1, 0]], [[[1, 1], [0, 1]]], k1=2, k4=2)
-        >>> trial.settings.k1, trial.settings.k2, trial.settings.adapted
-        (2, 1, True)
+        >>> (trial,) = hhcr_trials([[1, 0]], [[[1, 1], [0, 1]]], k1=2)
+        >>> trial.settings.published, trial.settings.k1, trial.settings.k2, trial.settings.lam
+        (True, 2, 2, 0.3)
     """
 
-    k1: int
-    k2: int
-    k3: int
-    k4: int
-    k5: int
-    k6: int
-    lam: float
-    heterogeneous: bool
-    homogeneous: bool
-    symmetric: bool
-    cameras: bool
-    adapted: bool
-    centring: tuple[Centre, Centre] = ("none", "none")
-    images_per_identity: tuple[float, float] | None = None
-    damped_directions: int = 0
+    published: bool = False
+    k1: int | None = None
+    k2: int | None = None
+    k3: int | None = None
+    k4: int | None = None
+    k5: int | None = None
+    k6: int | None = None
+    symmetric: bool = True
+    lam: float | None = None
+    heterogeneous: bool = True
+    homogeneous: bool = True
+    centre: bool = True
+    whiten: bool = True
+    hubs: bool = True
+    anchor: bool = True
+
+    def __post_init__(self) -> None:
+        given = {name: getattr(self, name) for name in KS if getattr(self, name) is not None}
+        check_counts(**given)
+        for name in ("published", "symmetric", "heterogeneous", "homogeneous", *ADDED_STEPS):
+            check_choice(name, getattr(self, name), (True, False))
+            vars(self)[name] = bool(getattr(self, name))  # NumPy's scalars are not JSON.
+        vars(self).update({name: int(k) for name, k in given.items()})
+        vars(self)["published"] |= bool(given) or not self.symmetric
+        if self.lam is not None:
+            check_number("lam", self.lam, 0, 1)
+            vars(self)["lam"] = float(self.lam)
+        if self.published and not all(getattr(self, name) for name in ADDED_STEPS):
+            raise ValueError(
+                "centre, whiten, hubs and anchor are steps of the default method; the paper's, "
+                "which published=True or any k selects, has none of them to switch off"
+            )
+        if self.published and not self.heterogeneous and self.lam not in (None, 0.3, 1):
+            raise ValueError(f"lam is 1 without the heterogeneous stage, so cannot be {self.lam}")
+
+    def relevant(self) -> dict[str, Any]:
+        """The fields that the selected method has, as reports list them."""
+        others = ADDED_STEPS if self.published else (*KS, "symmetric")
+        return {name: value for name, value in asdict(self).items() if name not in others}

@@ -1,31 +1,16 @@
-"""Heterogeneous and homogeneous consistency re-ranking (HHCR)."""
+"""Heterogeneous and homogeneous consistency re-ranking (HHCR): the calls that users make."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import repeat
-from typing import Any, NamedTuple, TypedDict
-
-import torch
-from torch import Tensor
-from typing_extensions import Unpack
+from typing import Any, NamedTuple
 
 from vireid._arrays import Array, as_matrix, same_kind, unit_rows
-from vireid._checks import check_choice
-from vireid.rerank._adapted import adapted
-from vireid.rerank._centring import Groups, centre_, choose_offsets
-from vireid.rerank._inputs import (
-    camera_codes,
-    check_counts,
-    check_number,
-    check_result_fits,
-    matching_rows,
-)
-from vireid.rerank._result import distances
-from vireid.rerank._search import Tile, TopK, best_of
+from vireid.rerank._adaptive import Adaptive
+from vireid.rerank._core.search import Tile, TopK, best_of
+from vireid.rerank._core.tiles import distances
+from vireid.rerank._inputs import check_counts, check_result_fits, matching_rows, pool_cameras
+from vireid.rerank._published import Published
 from vireid.rerank._settings import HHCRSettings
-from vireid.rerank._side import Side
-from vireid.rerank._sizes import DEPTH, sample
-from vireid.rerank._stages import defined
 
 __all__ = ["HHCRTrial", "hhcr", "hhcr_topk", "hhcr_trials"]
 
@@ -42,73 +27,34 @@ class HHCRTrial(NamedTuple):
     settings: HHCRSettings
 
 
-class Options(TypedDict, total=False):
-    k1: int | None
-    k2: int | None
-    k3: int | None
-    k4: int | None
-    k5: int | None
-    k6: int | None
-    lam: float
-    heterogeneous: bool
-    homogeneous: bool
-    symmetric: bool
-
-
 def hhcr(
     query: Array,
     gallery: Array,
     *,
     query_cameras: Any = None,
     gallery_cameras: Any = None,
-    k1: int | None = None,
-    k2: int | None = None,
-    k3: int | None = None,
-    k4: int | None = None,
-    k5: int | None = None,
-    k6: int | None = None,
-    lam: float = 0.3,
-    heterogeneous: bool = True,
-    homogeneous: bool = True,
-    symmetric: bool = True,
+    **options: Any,
 ) -> Any:
-    r"""Re-rank with heterogeneous and homogeneous consistency (arXiv:2603.16165).
+    """Re-rank with heterogeneous and homogeneous consistency.
 
-    Over the pool of queries and gallery, :math:`A` links each item to its top ``k1`` (gallery:
-    ``k4``) and :math:`P` holds the similarities of its top ``k2`` (``k5``). Within one side,
-    :math:`B` links the top ``k2`` (``k5``) and :math:`V` holds the similarities of the top ``k3``
-    (``k6``). With :math:`\nu` scaling rows to unit length and :math:`X` the unit features,
+    There are two methods, and :doc:`/reranking` gives the formulas of both.
 
-    .. math::
+    - **The default is this library's own.** It keeps the paper's two ideas, has no k, and adds
+      several steps. Do not report its scores as the paper's.
+    - ``published=True``, or any k, runs **the paper's equations** (arXiv:2603.16165) and nothing
+      else. Each k that is left out is chosen from the features.
 
-        H = \nu(P (A + A^\top)), \quad \tilde H = \nu(V B H), \quad \tilde X = \nu(V B X),
-
-        d = 1 - (1 - \lambda) \tilde H_q \tilde H_g^\top - \lambda \tilde X_q \tilde X_g^\top.
-
-    Every list starts with the item itself, and a k beyond the number of items means all of
-    them. With all six k and no cameras, the result is exactly the above. Otherwise the missing k
-    are chosen from the features, and the steps that :doc:`/reranking` marks as beyond the paper
-    run too; :func:`hhcr_trials` reports what was chosen.
-
-    The method is transductive: a query's row depends on the other queries. For independent
-    answers, use :class:`PreparedGallery`.
+    Both are transductive: a query's row depends on the other queries. For independent answers, use
+    :class:`PreparedGallery`.
 
     Args:
         query: ``(Q, D)`` features of any length, as an array or a tensor.
         gallery: ``(G, D)`` features.
-        query_cameras: ``(Q,)`` numbers or strings. Give the cameras of both sides or neither.
-        gallery_cameras: ``(G,)`` numbers or strings.
-        k1: Graph edges of a query.
-        k2: Propagation and filter width of a query.
-        k3: Filter expansion of a query.
-        k4: Graph edges of a gallery item.
-        k5: Propagation and filter width of a gallery item.
-        k6: Filter expansion of a gallery item.
-        lam: :math:`\lambda`, from 0 to 1.
-        heterogeneous: False drops the graph term, and with it ``k1``, ``k4``, ``lam`` and
-            ``symmetric``: :math:`\lambda = 1` (the paper's Table 6).
-        homogeneous: False drops the filter, and with it ``k3`` and ``k6``: :math:`VB = I`.
-        symmetric: False uses :math:`A` in place of :math:`A + A^\top`.
+        query_cameras: ``(Q,)`` numbers or strings, for the default method. Give the cameras of
+            both sets or neither.
+        gallery_cameras: ``(G,)`` labels of the same kind. Equal labels mean the same camera.
+        **options: The fields of :class:`HHCRSettings`: ``published``, ``k1`` to ``k6``, ``lam``,
+            and a switch for each step.
 
     Returns:
         ``(Q, G)`` float32 distances, smaller is closer: a tensor on the device of ``query`` if
@@ -119,24 +65,14 @@ def hhcr(
 
     Example:
         >>> from vireid.rerank import hhcr
-        >>> hhcr([[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]]).argmin(axis=1)
+        >>> query, gallery = [[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]]
+        >>> hhcr(query, gallery).argmin(axis=1)
+        array([2, 0])
+        >>> hhcr(query, gallery, k1=2, k2=1, k4=2, k5=1).argmin(axis=1)
         array([2, 0])
     """
-    settings = _settings(
-        query_cameras,
-        gallery_cameras,
-        k1,
-        k2,
-        k3,
-        k4,
-        k5,
-        k6,
-        lam,
-        heterogeneous,
-        homogeneous,
-        symmetric,
-    )
-    return _Queries(query, query_cameras, settings).trial(gallery, gallery_cameras).distances
+    queries = _Queries(query, query_cameras, gallery_cameras, options)
+    return queries.trial(gallery, gallery_cameras).distances
 
 
 def hhcr_topk(
@@ -146,7 +82,7 @@ def hhcr_topk(
     *,
     query_cameras: Any = None,
     gallery_cameras: Any = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> TopK:
     """The ``k`` smallest distances in each row of :func:`hhcr`, without the whole matrix.
 
@@ -155,8 +91,8 @@ def hhcr_topk(
         gallery: ``(G, D)`` features.
         k: How many matches to return for each query; at most G are.
         query_cameras: ``(Q,)`` numbers or strings.
-        gallery_cameras: ``(G,)`` numbers or strings.
-        **options: The other keywords of :func:`hhcr`.
+        gallery_cameras: ``(G,)`` labels of the same kind.
+        **options: The fields of :class:`HHCRSettings`.
 
     Returns:
         ``(Q, k)`` distances and gallery indices, closest first.
@@ -167,7 +103,7 @@ def hhcr_topk(
         array([[2, 0]])
     """
     check_counts(k=k)
-    queries = _Queries(query, query_cameras, _settings(query_cameras, gallery_cameras, **options))
+    queries = _Queries(query, query_cameras, gallery_cameras, options)
     return best_of(queries.similarities(gallery, gallery_cameras)[0], int(k)).as_top_k(query)
 
 
@@ -177,18 +113,18 @@ def hhcr_trials(
     *,
     query_cameras: Any = None,
     gallery_cameras: Iterable[Any] | None = None,
-    **options: Unpack[Options],
+    **options: Any,
 ) -> Iterator[HHCRTrial]:
     """:func:`hhcr` of the same queries against several galleries, and what it chose for each.
 
-    The search among the queries, which is most of the work when galleries are small, runs once.
+    Where the galleries are small, most of the work is the search among the queries. It runs once.
 
     Args:
         query: ``(Q, D)`` features.
         galleries: One ``(G, D)`` array for each trial. They may differ in length.
         query_cameras: ``(Q,)`` numbers or strings.
         gallery_cameras: One ``(G,)`` array for each gallery.
-        **options: The other keywords of :func:`hhcr`.
+        **options: The fields of :class:`HHCRSettings`.
 
     Returns:
         An iterator that computes one trial at a time.
@@ -199,7 +135,7 @@ def hhcr_trials(
         >>> [int(trial.distances.argmin()) for trial in hhcr_trials([[1.0, 0.1]], galleries)]
         [1, 0]
     """
-    queries = _Queries(query, query_cameras, _settings(query_cameras, gallery_cameras, **options))
+    queries = _Queries(query, query_cameras, gallery_cameras, options)
     if gallery_cameras is None:
         return map(queries.trial, galleries, repeat(None))
     return (queries.trial(*pair) for pair in _paired(galleries, list(gallery_cameras)))
@@ -217,85 +153,36 @@ def _paired(galleries: Iterable[Array], cameras: list[Any]) -> Iterator[tuple[Ar
         )
 
 
-def _settings(
-    query_cameras: Any,
-    gallery_cameras: Any,
-    k1: int | None = None,
-    k2: int | None = None,
-    k3: int | None = None,
-    k4: int | None = None,
-    k5: int | None = None,
-    k6: int | None = None,
-    lam: float = 0.3,
-    heterogeneous: bool = True,
-    homogeneous: bool = True,
-    symmetric: bool = True,
-) -> HHCRSettings:
-    """The checked arguments, with 0 for each k that is still to be chosen."""
-    ks = {"k1": k1, "k2": k2, "k3": k3, "k4": k4, "k5": k5, "k6": k6}
-    switches = {"heterogeneous": heterogeneous, "homogeneous": homogeneous, "symmetric": symmetric}
-    check_counts(**{name: k for name, k in ks.items() if k is not None})
-    check_number("lam", lam, 0, 1)
-    for name, switch in switches.items():
-        check_choice(name, switch, (True, False))
-    if not heterogeneous and lam not in (0.3, 1):
-        raise ValueError(f"lam is 1 without the heterogeneous stage, so it cannot be {lam}")
-    cameras = query_cameras is not None
-    if cameras != (gallery_cameras is not None):
-        given = "query_cameras" if cameras else "gallery_cameras"
-        raise ValueError(
-            f"give both query_cameras and gallery_cameras or neither; got {given} only"
-        )
-    fields: dict[str, Any] = {name: int(k or 0) for name, k in ks.items()}
-    fields |= {name: bool(switch) for name, switch in switches.items()}
-    return HHCRSettings(
-        **fields,
-        lam=float(lam) if heterogeneous else 1.0,
-        cameras=cameras,
-        adapted=cameras or None in ks.values(),
-    )
-
-
 class _Queries:
-    """The queries, keeping their own search for as long as it stays valid."""
+    """The checked queries, and the method that the options select."""
 
-    def __init__(self, query: Array, cameras: Any, settings: HHCRSettings) -> None:
-        self.given, self.settings = query, settings
-        features = unit_rows("query", query)
-        ks = settings.k1, settings.k2, settings.k3, settings.k4, settings.k5, settings.k6
-        depth = max(*ks, DEPTH if settings.adapted else 1)
-        self.side = Side(features, camera_codes("query_cameras", cameras, features), depth)
-        if settings.adapted:  # Taken now, before centring changes the features.
-            self.groups = Groups.of(features, self.side.cameras)
-            self.probes = features[sample(features)]
-        self.offsets: Tensor | None = None
+    def __init__(
+        self, query: Array, cameras: Any, gallery_cameras: Any, options: dict[str, Any]
+    ) -> None:
+        settings = HHCRSettings(**options)
+        if (cameras is None) != (gallery_cameras is None):
+            given = "gallery_cameras" if cameras is None else "query_cameras"
+            raise ValueError(
+                f"give both query_cameras and gallery_cameras or neither; got {given} only"
+            )
+        if settings.published and cameras is not None:
+            raise ValueError(
+                "the paper's method, which published=True or any k selects, cannot use cameras; "
+                "leave out the cameras, or else those options"
+            )
+        self.given, self.cameras, self.features = query, cameras, unit_rows("query", query)
+        self.method = (Published if settings.published else Adaptive)(self.features, settings)
 
     def trial(self, gallery: Array, cameras: Any) -> HHCRTrial:
         items = as_matrix("gallery", gallery)
-        check_result_fits(len(self.side), len(items), self.side.features.device)
+        check_result_fits(len(self.features), len(items), self.features.device)
         tiles, settings = self.similarities(gallery, cameras)
-        return HHCRTrial(
-            same_kind(distances(tiles, self.side.features, items), self.given), settings
-        )
+        return HHCRTrial(same_kind(distances(tiles, self.features, items), self.given), settings)
 
     def similarities(self, gallery: Array, cameras: Any) -> tuple[Iterator[Tile], HHCRSettings]:
-        features = matching_rows("gallery", gallery, "query", self.side.features)
-        side = Side(features, camera_codes("gallery_cameras", cameras, features), self.side.depth)
-        if not self.settings.adapted:
-            return defined(self.side, side, self.settings), self.settings
-        groups = Groups.of(features, side.cameras)
-        (query_centre, query_offsets), (gallery_centre, gallery_offsets) = choose_offsets(
-            self.groups, self.probes, groups, features
-        )
-        self._centre(query_offsets)
-        centre_(features, gallery_offsets, side.cameras)
-        settings = replace(self.settings, centring=(query_centre, gallery_centre))
-        return adapted(self.side, side, settings)
-
-    def _centre(self, offsets: Tensor) -> None:
-        if self.offsets is not None:
-            if torch.equal(offsets, self.offsets):
-                return
-            self.side = replace(self.side, features=unit_rows("query", self.given))
-        centre_(self.side.features, offsets, self.side.cameras)
-        self.offsets = offsets
+        items = matching_rows("gallery", gallery, "query", self.features)
+        if isinstance(self.method, Published):
+            return self.method.similarities(items)
+        if cameras is not None:
+            cameras = pool_cameras(self.cameras, cameras, self.features, items)
+        return self.method.similarities(items, cameras)

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from vireid._arrays import Array, same_kind
 from vireid._cosine import dot, spans
-from vireid.rerank._blocks import block_size, empty, pair_dots
+from vireid.rerank._core.blocks import block_size, empty
+
+# Rows shorter than this many times k are quicker to search whole than in groups.
+FEWEST_GROUPED = 16
 
 
 class TopK(NamedTuple):
@@ -34,27 +37,10 @@ class Lists(NamedTuple):
         return Lists(self.scores[:, :k], self.indices[:, :k])
 
     def shifted(self, offset: int) -> "Lists":
-        return Lists(self.scores, self.indices + offset)
-
-    def reordered(self, scores: Tensor) -> "Lists":
-        """The same candidates, ranked by new scores."""
-        scores, order = scores.sort(dim=1, descending=True, stable=True)
-        return Lists(scores, self.indices.gather(1, order))
-
-    def products(self, rows: Tensor, candidates: Tensor) -> Tensor:
-        """The product of each row's features with those of the candidates in its list."""
-        owners = torch.arange(len(rows), device=rows.device).repeat_interleave(
-            self.indices.shape[1]
-        )
-        return pair_dots(rows, owners, candidates, self.indices.flatten()).view(self.indices.shape)
+        return Lists(self.scores, self.indices + offset) if offset else self
 
     def as_top_k(self, query: Array) -> TopK:
         return TopK(same_kind(1 - self.scores, query), same_kind(self.indices.contiguous(), query))
-
-    @property
-    def weights(self) -> Tensor:
-        """The similarities clipped at zero; an item's own is 1."""
-        return self.scores.clamp(0, 1)
 
 
 class Tile(NamedTuple):
@@ -72,15 +58,16 @@ class Tile(NamedTuple):
 def merge(lower: Lists, higher: Lists, k: int) -> Lists:
     """The best ``k`` of two lists for the same rows; ``lower`` wins ties."""
     scores, indices = (torch.cat(pair, dim=1) for pair in zip(lower, higher, strict=True))
-    return Lists(scores, indices).reordered(scores).first(k)
+    scores, order = scores.sort(dim=1, descending=True, stable=True)
+    return Lists(scores, indices.gather(1, order)).first(k)
 
 
 def top(scores: Tensor, k: int) -> Lists:
     """The best ``k`` of each row, or all of it if it is shorter."""
     values, indices = _top_in_any_tie_order(scores, min(k + 1, scores.shape[1]))
     tied = (values[:, 1:] == values[:, :-1]).any(dim=1).nonzero()[:, 0]
-    columns = torch.arange(scores.shape[1], device=scores.device)
-    for part in spans(len(tied), block_size(scores.device) // (16 * len(columns))):
+    for part in spans(len(tied), block_size(scores.device) // (16 * scores.shape[1])):
+        columns = torch.arange(scores.shape[1], device=scores.device)
         # Integers that order as the floats do, with the column in their low bits.
         bits = (scores[tied[part]] + 0.0).view(torch.int32)
         keys = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - columns
@@ -91,9 +78,9 @@ def top(scores: Tensor, k: int) -> Lists:
 def _top_in_any_tie_order(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """The best k lie in the k groups with the highest maxima, and maxima are cheap."""
     height, width = scores.shape
-    size = math.isqrt(width // k)
-    if size < 3:
+    if width < FEWEST_GROUPED * k:
         return scores.topk(k)
+    size = math.isqrt(width // k)
     groups = width // size
     columns = torch.arange(width, device=scores.device)
     maxima = scores[:, : size * groups].unflatten(1, (size, groups))
@@ -122,7 +109,8 @@ class Best:
         self.found[tile.rows.start] = lists
 
     def lists(self) -> Lists:
-        return Lists(*map(torch.cat, zip(*self.found.values(), strict=True)))
+        parts = list(self.found.values())
+        return Lists(*map(torch.cat, zip(*parts, strict=True))) if parts[1:] else parts[0]
 
 
 def best_of(tiles: Iterable[Tile], k: int) -> Lists:
@@ -154,16 +142,34 @@ def search_within(items: Tensor, k: int) -> Lists:
     return best_of(tiles_within(items), k)
 
 
-def search_across(
-    left: Tensor, right: Tensor, forward_k: int, backward_k: int
-) -> tuple[Lists, Lists, Tensor | None]:
-    """The nearest each way, and all the similarities if they came in one tile."""
-    forward, backward = Best(forward_k), Best(backward_k)
+def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists]:
+    """Each row's ``k`` nearest in the other set, both ways, from one product."""
+    forward, backward = Best(k), Best(k)
     for tile in tiles_across(left, right):
         forward.add(tile)
         backward.add(tile.T)
-    whole = tile.values if tile.values.shape == (len(left), len(right)) else None
-    return forward.lists(), backward.lists(), whole
+    return forward.lists(), backward.lists()
+
+
+def pool_lists(
+    query: Tensor, gallery: Tensor, own_query: Lists, own_gallery: Lists, k: int
+) -> tuple[Lists, Lists]:
+    """Both sets' ``k`` nearest in the pool, given each one's lists within itself."""
+    forward, backward = search_across(query, gallery, k)
+    return (
+        merge(own_query, forward.shifted(len(query)), k),
+        merge(backward, own_gallery.shifted(len(query)), k),
+    )
+
+
+def return_ranks(lists: Tensor) -> Tensor:
+    """For each neighbour in ``lists``, its rank for the item, or the lists' length if none."""
+    count, length = lists.shape
+    items = torch.arange(count, device=lists.device)[:, None]
+    neighbours, ranks = lists.sort(dim=1)
+    edges, returns = (items * count + neighbours).flatten(), lists * count + items
+    places = torch.searchsorted(edges, returns).clamp_max(len(edges) - 1)
+    return ranks.flatten()[places].where(edges[places] == returns, length)
 
 
 def _tile_spans(items: Tensor) -> list[slice]:
@@ -178,7 +184,9 @@ def _tile(left: Tensor, right: Tensor, rows: slice, columns: slice) -> Tile:
 def _gram(items: Tensor) -> Tensor:
     """All similarities among ``items``, for little over half the products."""
     tile = empty(len(items), len(items), items.device)
-    for strip in spans(len(items), 256 if items.is_cpu else 4096):
+    if items.shape[1] <= 256 or not items.is_cpu:  # Copying a product costs as much as making it.
+        return dot(items, items, tile)
+    for strip in spans(len(items), 256):
         part = dot(items[strip.start :], items[strip])
         tile[strip.start :, strip] = part
         tile[strip, strip.stop :] = part[strip.stop - strip.start :].T

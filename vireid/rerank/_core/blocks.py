@@ -36,10 +36,6 @@ def empty(rows: int, columns: int, device: torch.device) -> Tensor:
     return torch.empty(rows, columns, dtype=torch.float32, device=device)
 
 
-def pair_dots(left: Tensor, rows: Tensor, right: Tensor, columns: Tensor) -> Tensor:
-    """``left[rows[i]] @ right[columns[i]]`` for each i, without copying any row."""
-    # The gradient of embedding_bag's weights is this product, fused, on every device.
-    gradient = torch.ops.aten._embedding_bag_per_sample_weights_backward
-    offsets = rows.new_zeros(len(left))  # Unused when `rows` is given.
-    parts = spans(len(rows), 2**24)  # The CUDA kernel counts its threads in 32 bits.
-    return torch.cat([gradient(left, right, columns[i], offsets, rows[i], 0) for i in parts])
+def normalize_(rows: Tensor) -> Tensor:
+    """Scale each row to unit length, in place."""
+    return rows.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_min_(1e-12))

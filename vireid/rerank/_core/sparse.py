@@ -4,6 +4,7 @@ An unevaluated matrix is only ever applied to dense blocks, so its cost follows 
 edges in its factors, however noisy the graph is.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from vireid.rerank._blocks import block_size, column_spans
+from vireid.rerank._core.blocks import block_size, column_spans
 
 # One term of a sparse product, which must be sorted, costs about this many dense multiply-adds.
 SPARSE_TERM_COST = 300
@@ -24,6 +25,18 @@ SPARSE_TERM_COST = 300
 def _narrowed(indices: Tensor, bound: int) -> Tensor:
     """In 32 bits if they fit, since a radix sort then makes half the passes."""
     return indices.int() if bound < 2**31 else indices
+
+
+def pattern(pairs: "Sparse") -> Tensor:
+    """``pairs`` as :func:`pair_dots` takes them. Each row's columns must rise."""
+    parts = pairs.offsets, pairs.columns, pairs.values, pairs.shape
+    with warnings.catch_warnings(action="ignore"):  # torch calls this layout a beta.
+        return torch.sparse_csr_tensor(*parts, check_invariants=False)
+
+
+def pair_dots(pairs: Tensor, rows: Tensor) -> Tensor:
+    """Each pair's value plus ``rows[i] @ rows[j]``, without copying any row."""
+    return torch.sparse.sampled_addmm(pairs, rows, rows.T).values()
 
 
 class Matrix(ABC):
@@ -158,6 +171,12 @@ class Sparse(Matrix):
             per_sample_weights=self.values,
             include_last_offset=True,
         )
+
+    def apply_(self, dense: Tensor) -> Tensor:
+        """The same for a square matrix, in place."""
+        for span in column_spans(*dense.shape, dense.device):
+            dense[:, span] = self.apply(dense[:, span].contiguous())
+        return dense
 
     def dense_columns(self, span: slice) -> Tensor:
         part = self.T[span]

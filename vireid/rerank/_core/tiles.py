@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor
 
 from vireid._cosine import dot
-from vireid.rerank._blocks import column_spans, empty
-from vireid.rerank._graph import Matrix
-from vireid.rerank._search import Tile
+from vireid.rerank._core.blocks import column_spans, empty
+from vireid.rerank._core.search import Tile
+from vireid.rerank._core.sparse import Matrix
 
 
 def graph_tiles(graph: Matrix) -> Iterator[Tile]:
@@ -26,13 +26,10 @@ def cosines(tile: Tile, query: Tensor, gallery: Tensor) -> Tensor:
     return dot(left, right) if tile.values.is_contiguous() else dot(right, left).T
 
 
-def blend(graph: Matrix, plain: Tensor | tuple[Tensor, Tensor], lam: float) -> Iterator[Tile]:
-    """``(1 - lam) * graph + lam * plain``; ``plain`` is a matrix, or the features that give it."""
+def blend(graph: Matrix, features: tuple[Tensor, Tensor], lam: float) -> Iterator[Tile]:
+    """``1 - lam`` times the graph, plus ``lam`` times the products of the features."""
     for tile in graph_tiles(graph):
-        part = (
-            plain[tile.rows, tile.columns] if isinstance(plain, Tensor) else cosines(tile, *plain)
-        )
-        tile.values.lerp_(part, lam)
+        tile.values.lerp_(cosines(tile, *features), lam)
         yield tile
 
 

@@ -1,0 +1,1 @@
+"""The neighbour search and the sparse algebra that every re-ranker shares."""

@@ -1,0 +1,57 @@
+"""Linear maps that are fitted to features."""
+
+import torch
+from torch import Tensor
+
+from vireid._cosine import dot
+from vireid.rerank._core.sparse import Sparse
+
+# Features wider than WIDEST are worked on in their DIRECTIONS main directions.
+WIDEST, DIRECTIONS = 256, 192
+
+
+def main_directions(*sets: Tensor) -> Tensor | None:
+    """Orthonormal rows that span the mean and most of the variance; None for narrow features.
+
+    It is one step of subspace iteration, from sums of columns. A full decomposition would cost
+    more than all of the re-ranking.
+    """
+    if sets[0].shape[1] <= WIDEST:
+        return None
+    sums = torch.cat([_column_sums(rows, DIRECTIONS - 1) for rows in sets])
+    weights = torch.nn.functional.pad(sums - sums.mean(dim=0), (1, 0), value=1.0)
+    parts = zip(weights.split([len(rows) for rows in sets]), sets, strict=True)
+    first, *others = (dot(part.T, rows.T) for part, rows in parts)
+    return torch.linalg.qr(sum(others, first).T).Q.T
+
+
+def _column_sums(rows: Tensor, count: int) -> Tensor:
+    """Column j is added into sum j modulo ``count``."""
+    whole = rows.shape[1] // count * count
+    sums = rows[:, :whole].unflatten(1, (-1, count)).sum(dim=1)
+    sums[:, : rows.shape[1] - whole].add_(rows[:, whole:])
+    return sums
+
+
+def project(rows: Tensor, directions: Tensor | None) -> Tensor:
+    return rows if directions is None else dot(rows, directions)
+
+
+def breadth(rows: Tensor) -> Tensor:
+    """The number of directions in which ``rows`` spread: (tr C)² / tr C², with C = XᵀX."""
+    scatter = rows.T @ rows
+    return (scatter.trace() / torch.linalg.vector_norm(scatter)).nan_to_num(1).square()
+
+
+def damping(covariance: Tensor) -> Tensor:
+    """W with W Wᵀ = (I + covariance)⁻¹: it shrinks each direction by how much varies along it."""
+    identity = torch.eye(len(covariance), dtype=covariance.dtype, device=covariance.device)
+    # The unchecked form does not wait for the device, and this matrix is always positive.
+    factor = torch.linalg.cholesky_ex(identity + covariance).L
+    return torch.linalg.solve_triangular(factor.T, identity, upper=True)
+
+
+def group_means(values: Tensor, groups: Tensor) -> Tensor:
+    """For each row of ``values``, the mean over the rows of its group."""
+    members = Sparse.from_lists(groups[:, None], int(groups.max()) + 1).T
+    return members.with_unit_sums().apply(values.contiguous())[groups]
