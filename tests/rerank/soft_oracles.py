@@ -12,7 +12,7 @@ from tests.rerank.oracles import unit
 def in_main_directions(x, fitted_to):
     if x.shape[1] <= 256:
         return x
-    sums = np.stack([fitted_to[:, j::191].sum(axis=1) for j in range(191)], axis=1)
+    sums = np.stack([fitted_to[:, j::159].sum(axis=1) for j in range(159)], axis=1)
     spanning = fitted_to.T @ np.c_[np.ones(len(sums)), sums - sums.mean(axis=0)]
     return x @ np.linalg.svd(spanning, full_matrices=False)[0]
 

@@ -54,7 +54,7 @@ def rerank(
 ) -> tuple[Iterator[Tile], HHCRSettings]:
     """The whole method."""
     X, camera_share = centre(query, gallery, cameras, settings.centre)
-    Z = P = normalize_(X.clone())
+    Z = P = torch.nn.functional.normalize(X)
     own, across = _, unbiased = find_edges(query, gallery, P)
     if cameras is not None:
         # A camera whose mean was left in shows few people, and its own images are the ones to keep.

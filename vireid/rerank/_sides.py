@@ -1,7 +1,6 @@
 """How the default method starts: each set in the main directions, centred, with its neighbours."""
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from vireid._cosine import spans
 from vireid.rerank._core.blocks import block_size, normalize_
 from vireid.rerank._core.edges import Edges
 from vireid.rerank._core.linear import breadth, group_means, main_directions, project
-from vireid.rerank._core.search import search_across, search_within
+from vireid.rerank._core.search import search_across, search_within, tiles_across
 
 NEIGHBOURS = 32  # Within an item's set, and again in the other.
 # Log-odds that a mean is an offset and not a person: of a set, and of a camera.
@@ -25,7 +24,9 @@ class Side:
     def __init__(self, whole: Tensor, directions: Tensor | None, centre: bool) -> None:
         self.whole, self.rows = whole, project(whole, directions)
         self.mean = self.rows.mean(dim=0, keepdim=True)
-        self.centred = normalize_(self.rows - self.mean if centre else self.rows.clone())
+        centred = self.rows - self.mean if centre else self.rows
+        self.lengths = torch.linalg.vector_norm(centred, dim=1, keepdim=True)
+        self.centred = centred / self.lengths.clamp_min(1e-12)
         self.breadth = breadth(self.centred)
         self.neighbours = search_within(self.centred, NEIGHBOURS + 1).indices[:, 1:]
 
@@ -64,37 +65,47 @@ def centre(
         return torch.cat([query.rows, gallery.rows]), 1.0
     Q, rows, shares = len(query.rows), [], []
     lead = BREADTH * (query.breadth / gallery.breadth).log()
-    for side, other, prior, span in (
-        (query, gallery, SET_PRIOR + lead, slice(Q)),
-        (gallery, query, SET_PRIOR - lead, slice(Q, None)),
+    priors, members = (SET_PRIOR + lead, SET_PRIOR - lead), (slice(Q), slice(Q, None))
+    pairs = (query, gallery), (gallery, query)
+    for (side, other), fits, prior, span in zip(
+        pairs, _set_fits(query, gallery), priors, members, strict=True
     ):
-        c, _ = _toward_own_mean(side, other, other.mean, prior, partial(torch.mean, dim=0))
+        c = other.mean.lerp(side.mean, _share(fits.mean(dim=0), prior))
         if cameras is not None:
-            average = partial(group_means, groups=cameras[span])
-            c, share = _toward_own_mean(side, other, c, CAMERA_PRIOR, average)
-            shares.append(share)
+            means = group_means(side.rows, cameras[span])
+            fits = torch.stack([_fit(side.rows - mean, other) for mean in (means, c)], dim=1)
+            shares.append(_share(group_means(fits, cameras[span]), CAMERA_PRIOR))
+            c = c.lerp(means, shares[-1])
         rows.append(side.rows - c)
     return torch.cat(rows), torch.cat(shares) if shares else 1.0
 
 
-def _toward_own_mean(
-    side: Side,
-    other: Side,
-    broader: Tensor,
-    prior: Tensor | float,
-    average: Callable[[Tensor], Tensor],
-) -> tuple[Tensor, Tensor]:
-    """c = broader + ρ · (own − broader), and ρ = σ(prior + FIT · log(fit(own) / fit(broader))).
+def _share(fits: Tensor, prior: Tensor | float) -> Tensor:
+    """ρ = σ(prior + FIT · log(fit with the own mean removed / fit with the broader one)).
 
-    A mean's fit is the group's average cosine with its best matches, once that mean is removed.
+    A group's fit is its average cosine with its best matches in the other set.
     """
-    means = torch.stack(torch.broadcast_tensors(average(side.rows), broader))
-    both = normalize_((side.rows - means).flatten(0, 1))
-    blocks = spans(len(both), block_size(both.device) // (4 * len(other.rows)))
-    best = torch.cat([(both[block] @ other.centred.T).amax(dim=1) for block in blocks])
-    gain = average(best.view(2, -1).T).clamp_min(1e-6).log().diff().mul(-FIT)
-    share = gain.add(prior).sigmoid()
-    return means[1].lerp(means[0], share), share
+    return (prior - FIT * fits.clamp_min(1e-6).log().diff()).sigmoid()
+
+
+def _fit(rows: Tensor, other: Side) -> Tensor:
+    blocks = spans(len(rows), block_size(rows.device) // len(other.rows))
+    return torch.cat([(normalize_(rows[block]) @ other.centred.T).amax(dim=1) for block in blocks])
+
+
+def _set_fits(query: Side, gallery: Side) -> list[Tensor]:
+    """Each set's :func:`_fit` less its own mean and less the other's, all four from one product."""
+    fits = [side.rows.new_full((len(side.rows), 2), -torch.inf) for side in (query, gallery)]
+    offset = query.mean - gallery.mean
+    shifts = offset @ gallery.centred.T, -offset @ query.centred.T
+    for tile in tiles_across(query.centred, gallery.centred):
+        views = zip((query, gallery), (tile, tile.T), shifts, fits, strict=True)
+        for side, (rows, columns, cosines), shift, fit in views:
+            shifted = (cosines * side.lengths[rows]).add_(shift[:, columns])
+            fit[rows].clamp_min_(torch.stack([cosines.amax(dim=1), shifted.amax(dim=1)], dim=1))
+    for side, other, fit in zip((query, gallery), (gallery, query), fits, strict=True):
+        fit[:, 1].div_(torch.linalg.vector_norm(side.rows - other.mean, dim=1).clamp_min_(1e-12))
+    return fits
 
 
 def find_edges(query: Side, gallery: Side, P: Tensor) -> tuple[Edges, Edges]:

@@ -43,7 +43,9 @@ class Edges:
 
     @cached_property
     def _pairs(self) -> Tensor:
-        return pattern(Sparse.from_lists(self.ends, len(self.ends), self.bias))
+        count, length = self.ends.shape
+        offsets = torch.arange(0, count * length + 1, length, device=self.ends.device)
+        return pattern(Sparse(offsets, self.ends.flatten(), self.bias.flatten(), count))
 
     def past_cameras(self, cameras: Tensor, margin: Tensor | float) -> "Edges":
         """s_ij ← s_ij − margin · (m_ij − mean_j m_ij), with m_ij = 1 within a camera.

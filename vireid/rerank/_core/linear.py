@@ -7,7 +7,7 @@ from vireid._cosine import dot
 from vireid.rerank._core.sparse import Sparse
 
 # Features wider than WIDEST are worked on in their DIRECTIONS main directions.
-WIDEST, DIRECTIONS = 256, 192
+WIDEST, DIRECTIONS = 256, 160
 
 
 def main_directions(*sets: Tensor) -> Tensor | None:

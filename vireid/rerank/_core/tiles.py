@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+import torch
 from torch import Tensor
 
 from vireid._cosine import dot
@@ -37,5 +38,5 @@ def distances(tiles: Iterable[Tile], query: Tensor, gallery: Tensor, origin: flo
     """``origin`` minus the similarities in ``tiles``, as one matrix."""
     result = empty(len(query), len(gallery), query.device)
     for tile in tiles:
-        result[tile.rows, tile.columns] = tile.values.neg_().add_(origin)
+        torch.sub(origin, tile.values, out=result[tile.rows, tile.columns])
     return result
