@@ -22,8 +22,8 @@ flags.output.mkdir(parents=True, exist_ok=True)
 
 features = load_features(flags.features)
 protocol = choose_protocol(features)
-report = score(features, protocol, rerank=hhcr)
-plot_cmc({"Cosine": report.plain, "HHCR": report.reranked}).savefig(flags.output / "cmc.png")
+report = score(features, protocol, rerank=["hhcr", "hhcr_published"])
+plot_cmc(report.rows).savefig(flags.output / "cmc.png")
 
 query, gallery = (features[rows] for rows in next(protocol.trials()))
 distances = {

@@ -105,12 +105,14 @@ CROWD = people(80, 40, 40, noise=1.1)
 REGULARS, ZIPF = np.where(np.arange(80) < 8, 40, 1), np.maximum(1, 40 // np.arange(1, 81))
 VIDEO = uneven(CROWD, 6 * (np.arange(80) < 4), 3 * (np.arange(80) < 20), frames=20)
 TRACKS = uneven(CROWD, 20 * (np.arange(80) < 20), 20 * (np.arange(80) < 20))
+PAIRS = people(150, 2, 2, noise=1.2)
 # Inputs on which re-ranking has little to give, or which mislead it.
 HARD = {
     "one image each": people(200, 1, 1, noise=1.1),
     "two images each": people(100, 2, 2, noise=1.2),
     "few queries": people(12, 1, 5, noise=1.2, distractors=80),
     "one person's track": people(1, 80, 4, noise=1.2, distractors=80),
+    "one image each, wide": people(200, 1, 1, noise=2.8, width=1024, camera=0),
     "three people's tracks": people(3, 30, 1, noise=1.1, distractors=100),
     "mostly distractors": people(20, 8, 2, noise=1.2, distractors=300),
     "clusters that are cameras": people(100, 1, 1, noise=0.9, camera=1),
@@ -120,5 +122,13 @@ HARD = {
     "a camera per person": TRACKS._replace(
         cameras=dict.fromkeys(TRACKS.cameras, np.arange(20).repeat(20))
     ),
+    "two images per camera": PAIRS._replace(
+        cameras={"query_cameras": np.arange(300) // 2, "gallery_cameras": 150 + np.arange(300) // 2}
+    ),
     "wide, with no main directions": people(400, 2, 2, noise=2.8, width=1024, camera=0),
+}
+# The limits that the manual states: very few people, and weak features.
+LIMITS = {
+    "one person's long, noisy track": people(1, 200, 2, noise=1.3, distractors=100, camera=0),
+    "a gallery of three people": people(3, 40, 40, noise=1.2, width=16, camera=0),
 }

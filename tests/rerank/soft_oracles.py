@@ -14,12 +14,17 @@ def in_main_directions(x, fitted_to):
         return x
     sums = np.stack([fitted_to[:, j::159].sum(axis=1) for j in range(159)], axis=1)
     spanning = fitted_to.T @ np.c_[np.ones(len(sums)), sums - sums.mean(axis=0)]
+    spanning += 1e-5 * len(sums) * np.eye(*spanning.shape)
     return x @ np.linalg.svd(spanning, full_matrices=False)[0]
 
 
 def breadth(x):
     variances = np.linalg.svd(x, compute_uv=False) ** 2
     return variances.sum() ** 2 / (variances**2).sum() if variances.any() else 1
+
+
+def structure(x):
+    return max(0, 1 - breadth(x) * (1 / len(x) + 1 / x.shape[1])) / (1 + (11 / breadth(x)) ** 4)
 
 
 def inverse_root(matrix):
@@ -48,10 +53,10 @@ def centres(x, is_query, cameras):
     own = unit(x - np.where(is_query[:, None], x[is_query].mean(0), x[~is_query].mean(0)))
     result, shares = np.zeros_like(x), np.ones(len(x))
 
-    def blend(group, broader, other, prior):
+    def blend(group, broader, other, prior, most=1):
         means = x[group].mean(axis=0), broader
         fits = [max((unit(x[group] - c) @ own[other].T).max(axis=1).mean(), 1e-6) for c in means]
-        share = expit(prior + 42 * np.log(fits[0] / fits[1]))
+        share = most * expit(prior + 42 * np.log(fits[0] / fits[1]))
         return share * means[0] + (1 - share) * broader, share
 
     for side in (is_query, ~is_query):
@@ -59,7 +64,8 @@ def centres(x, is_query, cameras):
         result[side] = broader = blend(side, x[~side].mean(axis=0), ~side, prior)[0]
         for camera in () if cameras is None else set(cameras[side]):
             group = side & (cameras == camera)
-            result[group], shares[group] = blend(group, broader, ~side, 0.9)
+            most = group.sum() ** 2 / (group.sum() ** 2 + 20**2)
+            result[group], shares[group] = blend(group, broader, ~side, 0.9, most)
     return own, result, shares
 
 
@@ -106,6 +112,7 @@ def hhcr(
             trust = (agreeing + 0.05) ** 2 / (np.mean(match[match] == items) + 0.05) / 0.125
             n = 1 / sum(np.mean(match[:q] == g) ** 2 for g in items[q:])
             n *= min(1, breadth(first[:q]) / breadth(first[q:]))
+            n = 1 / (1 / n + (p[:q].mean(axis=0) ** 2).sum())
             evidence, coverage = n / (n + 60), min(1, 2 * n / len(gallery))
             gap = np.mean(masked(s_own, own).max(axis=1) - best)
         w = weights(s_across, across, 0.5, log_odds)
@@ -118,13 +125,13 @@ def hhcr(
         if whiten and index < 3:
             r = np.array([w[i] @ (p - p[i]) / (0.003 + w[i].sum()) for i in items])
             nuisance = r.T @ r / (r**2).sum() + 0.23 * p.T @ p / len(p)
-            strength = 45 * evidence * coverage * np.exp(3.1 * gap)
+            strength = 80 * evidence * coverage * structure(first[q:]) * np.exp(3.1 * gap)
             root = inverse_root(np.eye(x.shape[1]) + strength * nuisance)
             z, p = z @ root, unit(p @ root)
         z = unit(z)
 
     lam = 1 / (1 + trust * evidence) if lam is None else lam
-    hubness = 0.25 * logsumexp(masked(p @ p.T, across) / 0.25, axis=1)
+    hubness = 0.18 * logsumexp(masked(p @ p.T, across) / 0.18, axis=1)
     cosines = whole @ whole.T
     rest = cosines - x @ x.T + anchor * 0.01 / evidence * (cosines - 1)
     score = (1 - lam) * z @ z.T + lam * (p @ p.T - hubs * coverage * hubness)
@@ -147,7 +154,13 @@ def prepared(
     x, others = centred[q:], ~np.eye(len(gallery), dtype=bool)
     p, evidence = unit(x), len(x) / (len(x) + 50)
     s = p @ p.T * others
-    strength = whiten * 85 * evidence * np.exp(-1.6 * max(0, np.mean(s**3) / np.mean(s**2) ** 1.5))
+    strength = (
+        whiten
+        * 160
+        * structure(p)
+        * evidence
+        * np.exp(-1.6 * max(0, np.mean(s**3) / np.mean(s**2) ** 1.5))
+    )
     root = inverse_root(np.eye(x.shape[1]) + strength * p.T @ p / len(p))
     z, mask, bias = unit(x @ root), listed(p, others), 0
     if gallery_cameras is not None:

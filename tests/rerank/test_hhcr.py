@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.rerank import soft_oracles
-from tests.rerank.cases import HARD, KS, people
+from tests.rerank.cases import HARD, KS, LIMITS, people
 from tests.rerank.oracles import published_ks, unit
 from vireid.rerank import _sides, hhcr, hhcr_topk, hhcr_trials
 from vireid.rerank._core import blocks
@@ -193,6 +193,11 @@ def test_an_offset_on_one_side_is_not_mistaken_for_a_person():
 def test_does_no_harm(case):
     for cameras in ({}, case.cameras):
         assert case.mean_ap(hhcr(*case.pair, **cameras)) > case.mean_ap() - 2
+
+
+@pytest.mark.parametrize("case", LIMITS.values(), ids=LIMITS)
+def test_loses_little_at_its_limits(case):
+    assert case.mean_ap(hhcr(*case.pair)) > case.mean_ap() - 5
 
 
 @pytest.mark.parametrize("case", HARD.values(), ids=HARD)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.rerank import soft_oracles
-from tests.rerank.cases import HARD, people
+from tests.rerank.cases import HARD, LIMITS, people
 from vireid.rerank import PreparedGallery
 
 CASE = people(40, 2, 8, noise=1.2)
@@ -48,6 +48,11 @@ def test_does_no_harm(case):
     for cameras in (None, case.cameras["gallery_cameras"]):
         prepared = PreparedGallery(case.gallery, gallery_cameras=cameras)
         assert case.mean_ap(prepared.distances(case.query)) > case.mean_ap() - 2
+
+
+@pytest.mark.parametrize("case", LIMITS.values(), ids=LIMITS)
+def test_loses_little_at_its_limits(case):
+    assert case.mean_ap(PreparedGallery(case.gallery).distances(case.query)) > case.mean_ap() - 5
 
 
 def test_cameras_help_when_they_leave_a_mark():

@@ -95,7 +95,8 @@ def rerankers(rerank: Any, cameras: bool) -> list[Reranker]:
         raise ValueError("cameras were asked for in re-ranking, but no re-ranker was")
     if cameras and not any(one.uses_cameras for one in chosen):
         names = " and ".join(one.settings["name"] for one in chosen)
-        raise ValueError(f"cameras were asked for in re-ranking, but {names} cannot use cameras")
+        hint = " (giving hhcr any k selects it)" * ("hhcr_published" in names)
+        raise ValueError(f"cameras were asked for, but {names}{hint} cannot use cameras")
     return chosen
 
 

@@ -83,8 +83,8 @@ def score(
     }
     if chosen[1:]:
         settings["also_rerank"] = [reranker.settings for reranker in chosen[1:]]
-    first, *others = [_mean(trials) for trials in reranked] or [None]
-    return Report(_mean(plain), first, as_json(settings), tuple(filter(None, others)))
+    means = tuple(map(_mean, reranked))
+    return Report(_mean(plain), means[0] if means else None, as_json(settings), means[1:])
 
 
 def _run_trials(

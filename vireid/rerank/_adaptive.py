@@ -28,10 +28,10 @@ LOG_STEP = -1.3, 1.7  # How far an item moves toward its matches.
 SHARPNESS = 25.0  # Log-odds per unit of cosine.
 SAME_CAMERA = 0.15  # The cosine that sharing a camera is worth.
 MOST_TRUST = 6.0  # Beyond this, bolder edges would merge people.
-WHITENING, GAP = 45.0, 3.1  # Its strength, and how fast a gap between the sets raises that.
+WHITENING, GAP = 80.0, 3.1  # Its strength, and how fast a gap between the sets raises that.
 TOTAL_SHARE = 0.23  # Of all variance, beside that between matches.
 UNMATCHED = 0.003  # An item whose matches weigh less than this says little about nuisance.
-HUB_SOFTNESS = 0.25  # In cosine.
+HUB_SOFTNESS = 0.18  # In cosine.
 ANCHOR = 0.01  # The weight of plain cosine at full evidence.
 
 
@@ -55,7 +55,8 @@ def rerank(
     """The whole method."""
     X, camera_share = centre(query, gallery, cameras, settings.centre)
     Z = P = torch.nn.functional.normalize(X)
-    own, across = _, unbiased = find_edges(query, gallery, P)
+    own, across = find_edges(query, gallery, P)
+    unbiased = across
     if cameras is not None:
         # A camera whose mean was left in shows few people, and its own images are the ones to keep.
         own, across = (e.past_cameras(cameras, SAME_CAMERA * camera_share) for e in (own, across))
@@ -66,11 +67,11 @@ def rerank(
         s_own, s_across = own.similarities(Z), across.similarities(Z)
         best = s_across.amax(dim=1, keepdim=True)
         if index == 0:
-            data = measure(query, gallery, X, own, s_own, across, s_across, best)
+            data = measure(query, gallery, X, P, own, s_own, across, s_across, best)
         w = weigh(across, s_across, best, 0.5, log_odds)
         if settings.homogeneous:
-            log_odds -= math.log(1 / data.trust + 1 / MOST_TRUST)
-            Z, images = homogeneous(Z, own, weigh(own, s_own, best, 1 - progress, log_odds))
+            own_odds = log_odds - math.log(1 / data.trust + 1 / MOST_TRUST)
+            Z, images = homogeneous(Z, own, weigh(own, s_own, best, 1 - progress, own_odds))
             w /= across.at_ends(images)  # Forty frames of one person count as one.
         mass = w.sum(dim=1, keepdim=True)
         if settings.heterogeneous:
@@ -92,9 +93,7 @@ def weigh(edges: Edges, s: Tensor, best: Tensor, bar: float, log_odds: Tensor | 
     θ_i lies ``bar`` of the way from the mean of i's list, which is how close its look-alikes come,
     to its best similarity in the other set. So each item is judged on its own scale.
     """
-    theta = edges.mean(s).lerp_(best, bar)
-    lead = s.sub(edges.at_ends(theta).add_(theta), alpha=0.5)
-    return lead.mul_(SHARPNESS).add_(log_odds).sigmoid_()
+    return edges.weigh(s, edges.mean(s).lerp_(best, bar), SHARPNESS, log_odds)
 
 
 def homogeneous(Z: Tensor, own: Edges, w: Tensor) -> tuple[Tensor, Tensor]:
@@ -114,7 +113,8 @@ def whitening(P: Tensor, across: Edges, w: Tensor, mass: Tensor, data: Measures)
     The residual r_i = Σ_j w_ij (p_j − p_i) / (UNMATCHED + Σ_j w_ij) is how an item differs from its
     matches: in pose, light and modality.
     """
-    strength = WHITENING * data.evidence * data.coverage * math.exp(GAP * data.gap)
+    strength = WHITENING * data.evidence * data.coverage * data.structure
+    strength *= math.exp(GAP * data.gap)
     R = across.sum(w, P).addcmul_(P, mass, value=-1).div_(mass + UNMATCHED)
     nuisance = R.T @ R
     nuisance /= nuisance.trace().clamp_min(1e-12)
@@ -123,7 +123,7 @@ def whitening(P: Tensor, across: Edges, w: Tensor, mass: Tensor, data: Measures)
 
 
 def hubness(P: Tensor, across: Edges) -> Tensor:
-    """h_i = T log Σ_j exp(p_i · p_j / T) over the other set, with T = HUB_SOFTNESS."""
+    """h_i = T log Σ_j exp(p_i · p_j / T) over i's edges to the other set, with T = HUB_SOFTNESS."""
     return (across.similarities(P) / HUB_SOFTNESS).logsumexp(dim=1) * HUB_SOFTNESS
 
 

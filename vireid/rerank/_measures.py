@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from vireid.rerank._core.edges import Edges
+from vireid.rerank._core.linear import LEAST_VARIANCE, structure
 from vireid.rerank._sides import Side
 
 CHANCE = 0.05  # Added to measured shares, which small sets may leave at zero.
@@ -18,6 +19,7 @@ class Measures(NamedTuple):
     evidence: float  # From 0 to 1, by the number of people queried.
     coverage: float  # From 0 to 1, by the share of the gallery that they match.
     gap: float  # How much closer an item's own set comes than the other, in cosine.
+    structure: float  # From 0 to 1, by how safe it is to whiten the gallery.
     variance: float  # Of the centred features.
 
 
@@ -25,6 +27,7 @@ def measure(
     query: Side,
     gallery: Side,
     X: Tensor,
+    P: Tensor,
     own: Edges,
     s_own: Tensor,
     across: Edges,
@@ -34,15 +37,22 @@ def measure(
     """An item's match is the j with the highest s_ij − best_j / 2, which passes over hubs."""
     match = across.best(s_across.sub(across.at_ends(best), alpha=0.5))
     closest, nearest = s_own.max(dim=1, keepdim=True)
+    Q, (G, D) = len(query.rows), gallery.rows.shape
     measures = (
         consistency(match, own.ends.gather(1, nearest)),
-        people(match[: len(query.rows), 0], query, gallery),
+        match[:Q, 0].bincount().square().sum(dtype=torch.float32),
+        torch.linalg.vector_norm(P[:Q].mean(dim=0)),
+        query.breadth,
+        gallery.breadth,
         (closest.clamp_min(-1) - best).mean(),
         torch.linalg.vector_norm(X),
     )
-    trust, n, gap, length = torch.stack(measures).tolist()  # One wait for the device.
-    evidence, coverage = n / (n + ENOUGH_PEOPLE), min(1, 2 * n / len(gallery.rows))
-    return Measures(trust, evidence, coverage, gap, max(length**2 / len(X), 1e-6))
+    # One wait for the device.
+    trust, pairs, common, b_q, b_g, gap, length = torch.stack(measures).tolist()
+    n = people(pairs / Q**2, common, b_q / b_g)
+    evidence, coverage = n / (n + ENOUGH_PEOPLE), min(1, 2 * n / G)
+    variance = max(length**2 / len(X), LEAST_VARIANCE)
+    return Measures(trust, evidence, coverage, gap, structure(b_g, G, D), variance)
 
 
 def consistency(match: Tensor, nearest: Tensor) -> Tensor:
@@ -57,11 +67,11 @@ def consistency(match: Tensor, nearest: Tensor) -> Tensor:
     return a.square() / (USUAL_TRUST * m)
 
 
-def people(matches: Tensor, query: Side, gallery: Side) -> Tensor:
-    """n = 1 / Σ_g (share of the queries that match g)²: the number of different matches.
+def people(collisions: float, common: float, relative_breadth: float) -> float:
+    """n = 1 / (the chance that two queries show one person).
 
-    Frames of a video split one match into many, so n is cut by as much as the queries are narrower
-    than the gallery.
+    That chance is seen in how often their matches collide, and in the length of the mean that
+    centring left them in common. Frames of a video split one match into many, so the first is
+    raised by as much as the queries are narrower than the gallery.
     """
-    narrowness = (query.breadth / gallery.breadth).clamp_max(1)
-    return narrowness * len(matches) ** 2 / matches.bincount().square().sum()
+    return 1 / (collisions / min(1, relative_breadth) + common**2)

@@ -14,20 +14,27 @@ from vireid._checks import check_choice
 from vireid._cosine import dot, spans
 from vireid.rerank._core.blocks import block_size, row_spans
 from vireid.rerank._core.edges import Edges
-from vireid.rerank._core.linear import breadth, damping, main_directions, project
+from vireid.rerank._core.linear import (
+    LEAST_VARIANCE,
+    breadth,
+    damping,
+    main_directions,
+    project,
+    structure,
+)
 from vireid.rerank._core.search import Best, Tile, TopK, best_of, tiles_within
 from vireid.rerank._core.tiles import distances
 from vireid.rerank._inputs import check_counts, check_result_fits, matching_rows
 
 NEIGHBOURS, ROUNDS = 32, 3
 ENOUGH_ITEMS = 50.0  # With a gallery of this size, evidence is one half.
-WHITENING, SKEW = 85.0, 1.6  # Its strength, and how fast skew lowers that.
+WHITENING, SKEW = 160.0, 1.6  # Its strength, and how fast skew lowers that.
 BAR = 0.38  # The share of the way from an item's look-alikes to a perfect match.
 SHARPNESS = 13.0  # Log-odds per unit of cosine.
 CLEAR, CLARITY = 75.0, 1.3  # The clarity at which an edge at its bar has even odds; its exponent.
 SAME_CAMERA = 0.15  # The cosine that sharing a camera is worth.
 COMPANIONS = 0.3  # The bonus of a sure neighbour of the best match.
-ANCHOR = 0.37
+ANCHOR = 0.37  # The weight of plain cosine at full evidence.
 
 
 class PreparedGallery:
@@ -78,18 +85,19 @@ class PreparedGallery:
             rows = project(whole, directions)
             mean = rows.mean(dim=0, keepdim=True) * bool(centre)
             X = rows - mean
-            Y, edges, w = _prepare(X, cameras, evidence * bool(whiten), homogeneous)
+            Y, edges, w = _prepare(X, cameras, evidence, whiten, homogeneous)
 
             # The score, (q − mean)·y + (anchor · (cos − 1) + the part of cos that y lacks) / v,
             # is linear in q. So all of it folds into one vector and one offset for each item.
-            variance = max(float(X.square().sum(dim=1).mean()), 1e-6)
+            variance = max(float(X.square().sum(dim=1).mean()), LEAST_VARIANCE)
             weight = ANCHOR * bool(anchor) / evidence**2
             self._offsets = -dot(mean, Y) - weight / variance
             Y -= rows / variance
             self._features = whole.mul_((1 + weight) / variance)
-            for span in row_spans(*whole.shape, whole.device):
+            for span in row_spans(len(whole), whole.shape[1], whole.device):
                 whole[span] += Y[span] if directions is None else dot(Y[span], directions.T)
         items = torch.arange(len(whole), device=whole.device)[:, None]
+        # A best match b lends COMPANIONS · w_bg to each neighbour g, and the most to itself.
         self._companions = torch.cat([items, edges.ends], dim=1)
         self._bonuses = torch.cat([w.amax(dim=1, keepdim=True), w], dim=1)
         self._bonuses *= COMPANIONS * bool(companions)
@@ -123,21 +131,22 @@ def _codes(cameras: Any, rows: Tensor) -> Tensor:
 
 
 def _prepare(
-    X: Tensor, cameras: Tensor | None, evidence: float, homogeneous: bool
+    X: Tensor, cameras: Tensor | None, evidence: float, whiten: bool, homogeneous: bool
 ) -> tuple[Tensor, Edges, Tensor]:
     """The vectors y that a centred query is multiplied by, the edges and their last weights."""
     P = normalize(X)
     edges, skew = _search(P)
-    W = whitening(P, evidence, skew)
+    W = whitening(P, evidence * structure(float(breadth(P)), *P.shape) * bool(whiten), skew)
     X = X @ W
     Z = normalize(X)
     if cameras is not None:
         edges = edges.past_cameras(cameras, SAME_CAMERA)
     for index in range(ROUNDS):
         s = edges.similarities(Z)
+        level = edges.mean(s)
         if index == 0:
-            log_odds = CLARITY * (clarity(edges, s, P) / CLEAR).log()
-        w = weigh(edges, s, log_odds)
+            log_odds = CLARITY * (clarity(s, level, P) / CLEAR).log()
+        w = edges.weigh(s, level + BAR * (1 - level), SHARPNESS, log_odds)
         if homogeneous:
             Z = normalize(Z + edges.sum(w, Z))
     return Z @ W.T / X.square().sum(dim=1).mean().clamp_min(1e-6).sqrt(), edges, w
@@ -158,28 +167,20 @@ def _search(P: Tensor) -> tuple[Edges, Tensor]:
     return Edges.of([lists], [0], max(lists.shape[1], 1)), third / (second**1.5 + 1e-9)
 
 
-def whitening(P: Tensor, evidence: float, skew: Tensor) -> Tensor:
-    """(I + WHITENING · evidence · exp(−SKEW · skew) · PᵀP / G)^−½.
+def whitening(P: Tensor, support: float, skew: Tensor) -> Tensor:
+    """(I + WHITENING · support · exp(−SKEW · skew) · PᵀP / G)^−½.
 
     Pose and light spread items evenly both ways along a direction. People with many images lie to
     one side, which skews the cosines, and their directions must not be damped.
     """
-    strength = WHITENING * evidence * (-SKEW * skew.clamp_min(0)).exp()
+    strength = WHITENING * support * (-SKEW * skew.clamp_min(0)).exp()
     return damping(P.T @ P * (strength / len(P)))
 
 
-def clarity(edges: Edges, s: Tensor, P: Tensor) -> Tensor:
+def clarity(s: Tensor, level: Tensor, P: Tensor) -> Tensor:
     """breadth(P) · mean_i (best_i − l_i) / (1 − l_i), with l_i the mean of i's list.
 
     It says how far nearest neighbours stand out. In few directions they do so by chance.
     """
-    level = edges.mean(s)
     lead = (s.amax(dim=1, keepdim=True) - level) / (1.001 - level)
     return breadth(P) * lead.mean().clamp_min(0.01)
-
-
-def weigh(edges: Edges, s: Tensor, log_odds: Tensor) -> Tensor:
-    """w_ij = σ(log_odds + SHARPNESS · (s_ij − (θ_i + θ_j) / 2)), θ_i = l_i + BAR · (1 − l_i)."""
-    level = edges.mean(s)
-    theta = level + BAR * (1 - level)
-    return (log_odds + SHARPNESS * (s - (theta + edges.at_ends(theta)) / 2)).sigmoid()

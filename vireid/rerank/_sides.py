@@ -14,6 +14,7 @@ from vireid.rerank._core.search import search_across, search_within, tiles_acros
 NEIGHBOURS = 32  # Within an item's set, and again in the other.
 # Log-odds that a mean is an offset and not a person: of a set, and of a camera.
 SET_PRIOR, CAMERA_PRIOR = 4.6, 0.9
+ENOUGH_IMAGES = 20.0  # A camera with this many loses at most half of its mean.
 # What those odds gain from a set's relative breadth, and from a better fit.
 BREADTH, FIT = 4.8, 42.0
 
@@ -74,7 +75,9 @@ def centre(
         if cameras is not None:
             means = group_means(side.rows, cameras[span])
             fits = torch.stack([_fit(side.rows - mean, other) for mean in (means, c)], dim=1)
-            shares.append(_share(group_means(fits, cameras[span]), CAMERA_PRIOR))
+            sizes = cameras[span].bincount()[cameras[span], None]
+            share = _share(group_means(fits, cameras[span]), CAMERA_PRIOR)
+            shares.append(share / (1 + (ENOUGH_IMAGES / sizes.float()) ** 2))
             c = c.lerp(means, shares[-1])
         rows.append(side.rows - c)
     return torch.cat(rows), torch.cat(shares) if shares else 1.0

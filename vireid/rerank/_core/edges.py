@@ -73,6 +73,11 @@ class Edges:
         """``(N, 1)``: the far end of each item's edge with the highest value."""
         return self.ends.gather(1, values.argmax(dim=1, keepdim=True))
 
+    def weigh(self, s: Tensor, bars: Tensor, sharpness: float, log_odds: Tensor | float) -> Tensor:
+        """w_ij = σ(log_odds + sharpness · (s_ij − (θ_i + θ_j) / 2)), for ``(N, 1)`` bars θ."""
+        lead = s.sub(self.at_ends(bars).add_(bars), alpha=0.5)
+        return lead.mul_(sharpness).add_(log_odds).sigmoid_()
+
     def sum(self, weights: Tensor, features: Tensor) -> Tensor:
         """``(N, D)`` weighted sums of the far ends' features."""
         offsets = self._pairs.crow_indices()

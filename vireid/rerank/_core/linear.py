@@ -8,6 +8,8 @@ from vireid.rerank._core.sparse import Sparse
 
 # Features wider than WIDEST are worked on in their DIRECTIONS main directions.
 WIDEST, DIRECTIONS = 256, 160
+FEW_DIRECTIONS = 11.0
+LEAST_VARIANCE = 1e-4  # Of unit features. Dividing by less would only magnify rounding.
 
 
 def main_directions(*sets: Tensor) -> Tensor | None:
@@ -22,7 +24,9 @@ def main_directions(*sets: Tensor) -> Tensor | None:
     weights = torch.nn.functional.pad(sums - sums.mean(dim=0), (1, 0), value=1.0)
     parts = zip(weights.split([len(rows) for rows in sets]), sets, strict=True)
     first, *others = (dot(part.T, rows.T) for part, rows in parts)
-    return torch.linalg.qr(sum(others, first).T).Q.T
+    spanning = sum(others, first)
+    spanning.diagonal().add_(1e-5 * len(sums))  # Or rounding would choose the spare directions.
+    return torch.linalg.qr(spanning.T).Q.T
 
 
 def _column_sums(rows: Tensor, count: int) -> Tensor:
@@ -41,6 +45,15 @@ def breadth(rows: Tensor) -> Tensor:
     """The number of directions in which ``rows`` spread: (tr C)² / tr C², with C = XᵀX."""
     scatter = rows.T @ rows
     return (scatter.trace() / torch.linalg.vector_norm(scatter)).nan_to_num(1).square()
+
+
+def structure(breadth: float, count: int, width: int) -> float:
+    """From 0 to 1: how safe it is to take the main directions of ``count`` rows for nuisance.
+
+    It is not if they are as broad as even noise, which favours directions only by chance. Nor is it
+    if they are so narrow that those directions may be a few people.
+    """
+    return max(0, 1 - breadth * (1 / count + 1 / width)) / (1 + (FEW_DIRECTIONS / breadth) ** 4)
 
 
 def damping(covariance: Tensor) -> Tensor:

@@ -174,7 +174,7 @@ class Sparse(Matrix):
 
     def apply_(self, dense: Tensor) -> Tensor:
         """The same for a square matrix, in place."""
-        for span in column_spans(*dense.shape, dense.device):
+        for span in column_spans(len(dense), dense.shape[1], dense.device):
             dense[:, span] = self.apply(dense[:, span].contiguous())
         return dense
 
