@@ -112,7 +112,7 @@ def hhcr(
             trust = (agreeing + 0.05) ** 2 / (np.mean(match[match] == items) + 0.05) / 0.125
             n = 1 / sum(np.mean(match[:q] == g) ** 2 for g in items[q:])
             n *= min(1, breadth(first[:q]) / breadth(first[q:]))
-            n = 1 / (1 / n + (p[:q].mean(axis=0) ** 2).sum())
+            n = 1 / (1 / n + centre * (p[:q].mean(axis=0) ** 2).sum())
             evidence, coverage = n / (n + 60), min(1, 2 * n / len(gallery))
             gap = np.mean(masked(s_own, own).max(axis=1) - best)
         w = weights(s_across, across, 0.5, log_odds)

@@ -49,7 +49,7 @@ def measure(
     )
     # One wait for the device.
     trust, pairs, common, b_q, b_g, gap, length = torch.stack(measures).tolist()
-    n = people(pairs / Q**2, common, b_q / b_g)
+    n = people(pairs / Q**2, common * query.is_centred, b_q / b_g)
     evidence, coverage = n / (n + ENOUGH_PEOPLE), min(1, 2 * n / G)
     variance = max(length**2 / len(X), LEAST_VARIANCE)
     return Measures(trust, evidence, coverage, gap, structure(b_g, G, D), variance)

@@ -24,6 +24,7 @@ class Side:
 
     def __init__(self, whole: Tensor, directions: Tensor | None, centre: bool) -> None:
         self.whole, self.rows = whole, project(whole, directions)
+        self.is_centred = centre
         self.mean = self.rows.mean(dim=0, keepdim=True)
         centred = self.rows - self.mean if centre else self.rows
         self.lengths = torch.linalg.vector_norm(centred, dim=1, keepdim=True)
