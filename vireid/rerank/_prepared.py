@@ -48,11 +48,7 @@ class PreparedGallery:
         gallery: ``(G, D)`` features. They are copied, and stay on their device.
         gallery_cameras: ``(G,)`` numbers or strings, if known. Neighbours from other cameras then
             count for more.
-        centre: False leaves the gallery's mean in.
-        whiten: False does not damp the gallery's main directions.
-        homogeneous: False does not average an item with its neighbours.
-        companions: False gives no bonus to the neighbours of a query's best match.
-        anchor: False does not lean on cosine similarity when the gallery is small.
+        centre: This and the keywords after it each switch one step off when False.
 
     Example:
         >>> from vireid.rerank import PreparedGallery

@@ -86,13 +86,7 @@ def hhcr_topk(
 ) -> TopK:
     """The ``k`` smallest distances in each row of :func:`hhcr`, without the whole matrix.
 
-    Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
-        k: How many matches to return for each query; at most G are.
-        query_cameras: ``(Q,)`` numbers or strings.
-        gallery_cameras: ``(G,)`` labels of the same kind.
-        **options: The fields of :class:`HHCRSettings`.
+    It takes the same cameras and options. At most G matches are returned.
 
     Returns:
         ``(Q, k)`` distances and gallery indices, closest first.
@@ -118,16 +112,8 @@ def hhcr_trials(
     """:func:`hhcr` of the same queries against several galleries, and what it chose for each.
 
     Where the galleries are small, most of the work is the search among the queries. It runs once.
-
-    Args:
-        query: ``(Q, D)`` features.
-        galleries: One ``(G, D)`` array for each trial. They may differ in length.
-        query_cameras: ``(Q,)`` numbers or strings.
-        gallery_cameras: One ``(G,)`` array for each gallery.
-        **options: The fields of :class:`HHCRSettings`.
-
-    Returns:
-        An iterator that computes one trial at a time.
+    ``galleries`` and ``gallery_cameras`` hold one array for each trial, of any length. The options
+    are those of :func:`hhcr`. The result is an iterator that computes one trial at a time.
 
     Example:
         >>> from vireid.rerank import hhcr_trials

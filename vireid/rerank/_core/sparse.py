@@ -184,9 +184,8 @@ class Sparse(Matrix):
         return dense.index_put_((part.columns, part.rows), part.values)
 
     def squared_lengths(self) -> Tensor:
-        return self.with_values(self.values.square()).apply(self.values.new_ones(self.width, 1))[
-            :, 0
-        ]
+        squares = self.with_values(self.values.square())
+        return squares.apply(self.values.new_ones(self.width, 1))[:, 0]
 
     def __add__(self, other: Matrix) -> Matrix:
         if not isinstance(other, Sparse):
