@@ -92,3 +92,11 @@ def test_truncated_arrays_are_named(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(ValueError, match=r"cut\.npy"):
         load_shape(path)
+
+
+def test_a_map_is_judged_by_its_content(tmp_path):
+    Image.fromarray(BODY).save(tmp_path / "picture.npy", "PNG")
+    with (tmp_path / "array.png").open("wb") as file:
+        np.save(file, BODY)
+    for name in ("picture.npy", "array.png"):
+        assert np.array_equal(load_shape(tmp_path / name), BODY)

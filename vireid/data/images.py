@@ -5,17 +5,21 @@ import os
 import struct
 import sys
 from collections import namedtuple
+from collections.abc import Mapping, Set
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from vireid._checks import check_choice, check_count
 from vireid._files import StrPath
+from vireid._memory import check_fits, naming_memory_errors
 
 __all__ = ["load_image"]
 
 FILTERS = {"lanczos": Image.Resampling.LANCZOS, "bilinear": Image.Resampling.BILINEAR}
+LONGEST_SIDE = 8192
 DECODING_ERRORS = (
     OSError,
     ValueError,
@@ -40,7 +44,7 @@ def load_image(
 
     Args:
         source: A file or a PIL image, which is left as it is.
-        size: ``(height, width)`` to resize to.
+        size: ``(height, width)`` to resize to, each at most 8,192.
         resample: ``"lanczos"`` or ``"bilinear"``.
 
     Returns:
@@ -48,7 +52,7 @@ def load_image(
 
     Raises:
         FileNotFoundError: If the file is missing.
-        ValueError: If it is truncated or is not a picture.
+        ValueError: If it is truncated, too large or not a picture.
 
     Example:
         >>> import numpy as np
@@ -61,52 +65,72 @@ def load_image(
         (384, 144, 3)
     """
     check_choice("resample", resample, FILTERS)
-    image = decode(source)
-    if image.mode[0] in "IF":
-        image = Image.fromarray(_stretch(np.asarray(image)))
-    elif image.mode not in ("RGB", "L"):
-        image = image.convert("RGBA").convert("RGB")  # by way of RGBA, palettes raise no warning
-    elif size is not None and image.mode == "RGB" and _is_grey(image):
-        image = image.getchannel(0)  # as infrared pictures are: one channel resizes faster
-    image = resize(image, size, resample)
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    with naming_memory_errors(source):
+        image = decode(source)
+        if image.mode[0] in "IF":
+            image = Image.fromarray(_stretch(np.asarray(image)))
+        elif image.mode not in ("RGB", "L"):
+            image = image.convert("RGBA").convert("RGB")  # by way of RGBA, palettes do not warn
+        elif size is not None and image.mode == "RGB" and _is_grey(image):
+            image = image.getchannel(0)  # as infrared pictures are: one channel resizes faster
+        image = resize(image, size, resample)
+        return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def decode(source: StrPath | Image.Image) -> Image.Image:
-    """A file's pixels, upright, in the file's own mode; 16-bit colour comes stretched to 8."""
+def read_file(path: StrPath) -> bytes:
+    """A file's content, unless it would not fit in memory."""
+    with Path(path).open("rb") as file, naming_memory_errors(path):
+        check_fits(path, os.fstat(file.fileno()).st_size)
+        return file.read()
+
+
+def decode(source: StrPath | Image.Image, content: bytes = b"") -> Image.Image:
+    """A file's pixels, upright, in the file's own mode; 16-bit colour comes stretched to 8.
+
+    Give the file's ``content`` if it has been read already.
+    """
     if isinstance(source, Image.Image):
-        name, content = getattr(source, "filename", "") or "the image", b""
+        name = getattr(source, "filename", "") or "the image"
     elif isinstance(source, str | os.PathLike):
-        name, content = source, (source if isinstance(source, Path) else Path(source)).read_bytes()
+        name, content = source, content or read_file(source)
     else:
         raise TypeError(f"expected a path or a PIL image, got {type(source).__name__}")
     try:
-        image = source if isinstance(source, Image.Image) else _open(content)
-        image.load()
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-            return ImageOps.exif_transpose(image)
+        with naming_memory_errors("it"):
+            image = source if isinstance(source, Image.Image) else _open(content)
+            image.load()
+            if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+                return ImageOps.exif_transpose(image)
     except DECODING_ERRORS as error:
         cause = "not a known format" if isinstance(error, Image.UnidentifiedImageError) else error
         raise ValueError(f"{name} cannot be read as an image: {cause}") from error
     return image
 
 
+def check_image_size(size: Any, name: str = "image_size") -> None:
+    """Require a height and a width that a picture could have."""
+    if not hasattr(size, "__len__") or isinstance(size, Set | Mapping) or len(size) != 2:
+        raise ValueError(f"{name} must be (height, width), got {size!r}")
+    for side, length in zip(("height", "width"), size, strict=True):
+        check_count(f"{name}'s {side}", length)
+        if length > LONGEST_SIDE:
+            raise ValueError(f"{name}'s {side} must be at most {LONGEST_SIDE:,}, got {length:,}")
+
+
 def resize(image: Image.Image, size: tuple[int, int] | None, resample: str) -> Image.Image:
     """``image`` at ``(height, width)``, or as it is without a size."""
     if size is None:
         return image
-    if not hasattr(size, "__len__") or len(size) != 2:
-        raise ValueError(f"size must be (height, width), got {size!r}")
+    check_image_size(size, "size")
     height, width = size
     if (width, height) == image.size:
         return image
-    check_count("size's height", height)
-    check_count("size's width", width)
     return image.resize((width, height), FILTERS[resample])
 
 
 def _open(content: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(content))
+    check_fits("it", 4 * image.width * image.height)  # Pillow's bytes for a colour pixel
     if image.mode in ("L", "P") or image.format not in ("PNG", "TIFF") or not image.tile:
         return image
     decoder, _, _, arguments = image.tile[0]

@@ -1,5 +1,6 @@
 """From files to uint8 batches on the device, ahead of need."""
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,15 +13,18 @@ import torch
 from torch import Tensor
 
 from vireid._checks import check_choice, check_count
-from vireid._memory import available_bytes
-from vireid.data.images import FILTERS, load_image
+from vireid._memory import available_bytes, check_fits
+from vireid.data.images import FILTERS, check_image_size, load_image
 from vireid.data.records import Record, check_records, class_labels
 from vireid.data.sampler import FRAMES_PER_TRACKLET, sample_frames
 from vireid.data.shapes import load_shape
 
+__all__ = ["Batch", "Loader", "check_image_size", "in_background"]
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 MOST_THREADS = 8  # More only queue for the interpreter lock.
+ASSUMED_FREE_BYTES = 8 * 2**30  # Where the system does not say.
 
 
 class Batch(NamedTuple):
@@ -52,8 +56,8 @@ class Loader:
         resample: ``"lanczos"`` or ``"bilinear"``.
         shapes: Also load the shape maps.
         device: Where the batches go.
-        cache_bytes: Memory for decoded pictures. By default half of what is free, shared among this
-            machine's ``torchrun`` processes.
+        cache_bytes: Memory for decoded pictures. By default half of what is free within the job's
+            limits (cgroups and ``ulimit``), shared among this machine's ``torchrun`` processes.
 
     Example:
         >>> from vireid.data import synthetic_dataset
@@ -80,15 +84,16 @@ class Loader:
             if len(record.shape_paths) != len(record.paths):
                 raise ValueError(f"{record.paths[0]} has no shape map: give the reader `shapes`")
         if cache_bytes is None:
-            free = available_bytes(torch.device("cpu")) or 8 * 2**30
+            free = available_bytes(torch.device("cpu"))
+            free = ASSUMED_FREE_BYTES if free is None else free
             cache_bytes = free // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         check_count("cache_bytes", cache_bytes, minimum=0)
-        self._records, self._size, self._resample = records, tuple(image_size), resample
+        self._records, self._size, self._resample = records, tuple(map(int, image_size)), resample
         self._device, self._channels = torch.device(device), 4 if shapes else 3
         self.frames = FRAMES_PER_TRACKLET if any(len(r.paths) > 1 for r in records) else 1
         self._labels = class_labels(records)
         self._cache: dict[tuple[int, int], np.ndarray] = {}
-        self._capacity = cache_bytes // (self._channels * image_size[0] * image_size[1])
+        self._capacity = cache_bytes // (self._channels * math.prod(self._size))
 
     def batches(self, indices: Iterable[Sequence[int]], seed: int | None = None) -> Iterator[Batch]:
         """Yield a batch for each list of record indices, in order.
@@ -112,6 +117,7 @@ class Loader:
         records = [self._records[index] for index in indices]
         pinned = self._device.type == "cuda"
         layout = (len(records), self.frames, self._channels, *self._size)
+        check_fits(f"a batch of {len(records)} at image_size {self._size}", math.prod(layout))
         pixels = torch.empty(layout, dtype=torch.uint8, pin_memory=pinned)
         for slots, index, record in zip(pixels.numpy(), indices, records, strict=True):
             chosen = sample_frames(len(record.paths), self.frames, rng) if self.frames > 1 else [0]
@@ -132,13 +138,6 @@ class Loader:
             slot[3] = load_shape(record.shape_paths[frame], size)
         if len(self._cache) < self._capacity:
             self._cache[index, frame] = slot.copy()
-
-
-def check_image_size(image_size: Sequence[int]) -> None:
-    if not isinstance(image_size, Sequence) or len(image_size) != 2:
-        raise ValueError(f"image_size must be (height, width), got {image_size!r}")
-    check_count("image_size's height", image_size[0])
-    check_count("image_size's width", image_size[1])
 
 
 def in_background(

@@ -1,16 +1,20 @@
 """Decoding body-shape maps to grey silhouettes."""
 
-from pathlib import Path
+import io
+from tokenize import TokenError
 
 import numpy as np
 from PIL import Image
 
 from vireid._files import StrPath
-from vireid.data.images import decode, resize
+from vireid._memory import check_fits, naming_memory_errors
+from vireid._npy import MAGIC, declared_size
+from vireid.data.images import decode, read_file, resize
 
 __all__ = ["load_shape"]
 
 CLASS_LIMIT = 64  # a grey map that stays below this holds class indices
+WORKING_BYTES = 12  # for each logit: three float32 copies
 
 
 def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray:
@@ -23,7 +27,7 @@ def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray
     .. math:: 255 \, (1 - \operatorname{softmax}(z)_0).
 
     Args:
-        path: An image or ``.npy`` file.
+        path: An image or ``.npy`` file, told apart by content.
         size: ``(height, width)`` to resize to, bilinearly.
 
     Returns:
@@ -31,7 +35,7 @@ def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray
 
     Raises:
         FileNotFoundError: If the file is missing.
-        ValueError: If it is truncated or is not a shape map.
+        ValueError: If it is truncated, too large or not a shape map.
 
     Example:
         >>> import numpy as np
@@ -40,9 +44,11 @@ def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray
         >>> load_shape("parts.png")
         array([[  0, 255, 255]], dtype=uint8)
     """
-    is_array = str(path).lower().endswith(".npy")
-    body = _from_array(Path(path)) if is_array else _from_image(decode(path))
-    return np.array(resize(body, size, "bilinear"))
+    content = read_file(path)
+    with naming_memory_errors(path):
+        is_array = content.startswith(MAGIC)
+        body = _from_array(path, content) if is_array else _from_image(decode(path, content))
+        return np.array(resize(body, size, "bilinear"))
 
 
 def _from_image(image: Image.Image) -> Image.Image:
@@ -66,11 +72,13 @@ def _from_image(image: Image.Image) -> Image.Image:
     return _binary(values) if not lossy and _holds_classes(values) else image
 
 
-def _from_array(path: Path) -> Image.Image:
+def _from_array(path: StrPath, content: bytes) -> Image.Image:
+    file = io.BytesIO(content)
     try:
-        with path.open("rb") as file:
-            values = np.lib.format.read_array(file, allow_pickle=False)
-    except ValueError as error:
+        count, size = declared_size(file, len(content))
+        check_fits("it", size + WORKING_BYTES * count)
+        values = np.lib.format.read_array(file, allow_pickle=False)
+    except (ValueError, SyntaxError, TokenError) as error:  # NumPy parses the header as Python
         raise ValueError(f"{path} cannot be read as an array: {error}") from error
     if values.dtype.kind not in "biuf" or not values.size or not np.isfinite(values).all():
         raise ValueError(f"{path} must hold finite numbers")

@@ -1,0 +1,204 @@
+"""Limits on memory, and files that ask for more than there is."""
+
+import io
+import struct
+import sys
+import zipfile
+import zlib
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy.io import savemat
+
+from vireid import _memory
+from vireid.data import Loader, check_dataset, load_image, load_shape, synthetic_dataset
+from vireid.features import load_features
+
+CPU, GB = torch.device("cpu"), 2**30
+V2 = ("0::/slurm/job/step", "/ {} rw shared:9 - cgroup2 cgroup2 rw", "memory.max")
+V1 = (
+    "5:cpu:/other\n4:memory:/slurm/job/step\n0::/",
+    "/ {} rw - cgroup cgroup rw,memory",
+    "memory.limit_in_bytes",
+)
+V1_IN_CONTAINER = ("4:memory:/box/slurm/job/step", "/box" + V1[1][1:], V1[2])
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    return synthetic_dataset(tmp_path / "people", train_identities=2, test_identities=2)
+
+
+@pytest.fixture
+def node(tmp_path, monkeypatch):
+    """Describes a node with 512 GB free, on which this process holds 1 GB."""
+
+    def describe(groups, mount, files):
+        files = {f"cgroup/{name}": content for name, content in files.items()} | {
+            "proc/meminfo": f"MemAvailable: {512 * 2**20} kB",
+            "proc/self/status": f"VmRSS:\t{2**20} kB",
+            "proc/self/cgroup": groups,
+            "proc/self/mountinfo": "30 20 0:26 " + mount.format(tmp_path / "cgroup"),
+        }
+        for name, content in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{content}\n")
+        monkeypatch.setattr(_memory, "PROC", tmp_path / "proc")
+
+    return describe
+
+
+@contextmanager
+def room_for(size, limit="RLIMIT_AS", usage="VmSize:"):
+    import resource
+
+    kind = getattr(resource, limit)
+    before = resource.getrlimit(kind)
+    used = 1024 * int(Path("/proc/self/status").read_text().split(usage)[1].split()[0])
+    resource.setrlimit(kind, (used + size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@on_linux
+@pytest.mark.parametrize("layout", [V2, V1, V1_IN_CONTAINER])
+@pytest.mark.parametrize("level", [".", "slurm/job", "slurm/job/step"])
+def test_the_tightest_cgroup_above_the_process_decides(node, layout, level):
+    groups, mount, name = layout
+    limits = {".": "max", "slurm": 64 * GB, "slurm/job/step": "max", "other": GB, level: 32 * GB}
+    node(groups, mount, {f"{folder}/{name}": limit for folder, limit in limits.items()})
+    assert _memory.available_bytes(CPU) == 31 * GB
+
+
+@on_linux
+@pytest.mark.parametrize(("layout", "held"), [(V2, "anon"), (V1, "total_rss")])
+def test_the_other_processes_of_a_job_count_but_file_caches_do_not(node, layout, held):
+    groups, mount, name = layout
+    usage = f"{held} {10 * GB}\nfile {20 * GB}\ntotal_cache {20 * GB}\n{held}_huge {GB}"
+    node(groups, mount, {f"slurm/job/{name}": 32 * GB, "slurm/job/memory.stat": usage})
+    assert _memory.available_bytes(CPU) == 22 * GB
+
+
+@on_linux
+@pytest.mark.parametrize("limit", [("RLIMIT_AS", "VmSize:"), ("RLIMIT_DATA", "VmData:")])
+def test_ulimit_counts(limit):
+    with room_for(GB // 8, *limit):
+        assert GB // 16 < _memory.available_bytes(CPU) < GB // 7
+
+
+def test_nothing_is_cached_when_nothing_is_free(dataset, monkeypatch):
+    monkeypatch.setattr("vireid.data.loader.available_bytes", lambda _: 0)
+    loader = Loader(dataset.train, (8, 4))
+    assert next(loader.batches([[0]])).images.any()
+    Image.new("RGB", (4, 8)).save(dataset.train[0].paths[0])
+    assert not next(loader.batches([[0]])).images.any()
+
+
+def header_of_800_gb():
+    file = io.BytesIO()
+    header = {"descr": "<f8", "fortran_order": False, "shape": (10**6, 10**5)}
+    np.lib.format.write_array_header_1_0(file, header)
+    return file.getvalue()
+
+
+def test_a_map_that_declares_800_gb_is_named_and_listed(dataset, tmp_path):
+    (huge := tmp_path / "huge.npy").write_bytes(header_of_800_gb())
+    with pytest.raises(ValueError, match=r"huge\.npy.*declares.*800,000,000,000 bytes"):
+        load_shape(huge)
+    dataset.train[0] = replace(dataset.train[0], shape_paths=(huge,))
+    assert check_dataset(dataset).faults["unreadable shape maps"] == [huge]
+
+
+def test_a_feature_file_that_declares_800_gb_is_named(tmp_path):
+    with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
+        archive.writestr("features.npy", header_of_800_gb())
+    with pytest.raises(ValueError, match=r"huge\.npz.*declares.*800,000,000,000 bytes"):
+        load_features(tmp_path / "huge.npz")
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("version", "values"),
+    [("4", np.ones((3, 7))), ("5", np.ones((3, 7))), ("5", np.ones((3, 7), object))],
+)
+def test_a_matlab_file_that_declares_800_gb_is_named(node, version, values, tmp_path):
+    node(*V2[:2], {})
+    savemat(file := tmp_path / "huge.mat", {"query_f": values}, format=version)
+    file.write_bytes(
+        file.read_bytes().replace(struct.pack("2i", 3, 7), struct.pack("2i", 10**6, 10**5))
+    )
+    with pytest.raises(ValueError, match=r"huge\.mat needs 800\.00 GB"):
+        load_features(file)
+
+
+def save_matlab(path, values):
+    savemat(path, {"query_f": values}, do_compression=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "save", "load"),
+    [
+        ("big.npy", np.save, load_shape),
+        (
+            "big.npz",
+            lambda path, x: np.savez_compressed(path, version=1, features=x),
+            load_features,
+        ),
+        ("big.mat", save_matlab, load_features),
+        ("big.png", lambda path, _: Image.new("RGB", (5000, 5000)).save(path), load_image),
+    ],
+)
+def test_a_whole_file_that_does_not_fit_is_named(name, save, load, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise MemoryError
+
+    save(tmp_path / name, np.zeros((5000, 5000), np.float32))
+    monkeypatch.setattr(_memory, "available_bytes", lambda _: 10**7)
+    with pytest.raises(ValueError, match=f"{name}.*needs 0.10 GB of memory, but 0.01 GB is free"):
+        load(tmp_path / name)
+    monkeypatch.setattr(_memory, "available_bytes", lambda _: None)
+    for reader in (
+        "numpy.load",
+        "numpy.lib.format.read_array",
+        "scipy.io.loadmat",
+        "PIL.Image.open",
+    ):
+        monkeypatch.setattr(reader, fail)
+    with pytest.raises(ValueError, match=f"{name}.*needs more memory than is free"):
+        load(tmp_path / name)
+
+
+def test_a_picture_that_declares_an_absurd_size_is_refused_with_the_limit(tmp_path):
+    Image.new("L", (1, 1)).save(file := tmp_path / "huge.png")
+    content = bytearray(file.read_bytes())
+    content[16:24] = struct.pack(">2I", 100_000, 100_000)
+    content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
+    file.write_bytes(content)
+    with pytest.raises(ValueError, match=r"huge\.png.*exceeds limit of \d+"):
+        load_image(file)
+
+
+@on_linux
+def test_an_absurd_image_size_is_refused_with_the_limit(dataset):
+    record, size = dataset.train[0], (100_000, 100_000)
+    for use, source in (
+        (Loader, [record]),
+        (load_image, record.paths[0]),
+        (load_shape, record.shape_paths[0]),
+    ):
+        with pytest.raises(ValueError, match="at most 8,192, got 100,000"), room_for(GB // 4):
+            use(source, size)
+
+
+def test_a_batch_that_does_not_fit_names_its_size(dataset, monkeypatch):
+    monkeypatch.setattr(_memory, "available_bytes", lambda _: 10**7)
+    with pytest.raises(ValueError, match=r"batch of 2 at image_size \(4000, 4000\) needs 0\.10 GB"):
+        next(Loader(dataset.train, (4000, 4000)).batches([[0, 1]]))
