@@ -1,6 +1,6 @@
 import errno
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +36,17 @@ def test_reopens_unchanged_and_without_pickle(name, tmp_path):
     assert_same(load_features(tmp_path / name), EXAMPLE)
     with np.load(tmp_path / name, allow_pickle=False) as archive:
         assert dict(archive)["identities"].tolist() == ["007", "007", "Zoë"]
+
+
+def test_who_was_trained_on_and_the_settings_survive_a_save(tmp_path):
+    full = replace(EXAMPLE, trained=[False, False, True], settings={"split": 3})
+    full.save(tmp_path / "saved.npz")
+    assert_same(load_features(tmp_path / "saved.npz"), full)
+
+
+def test_a_feature_file_opens_under_a_matlab_name(tmp_path):
+    EXAMPLE.save(tmp_path / "saved.npz")
+    assert_same(load_features((tmp_path / "saved.npz").rename(tmp_path / "saved.mat")), EXAMPLE)
 
 
 def test_a_matlab_file_is_never_overwritten_with_another_format(tmp_path):
@@ -99,7 +110,9 @@ def test_a_cut_or_damaged_file_is_named_or_still_right(tmp_path):
     [
         ({"version": 1, "identities": [1]}, "lacks features"),
         ({"features": [[1.0]]}, "lacks version"),
-        ({"version": 2, "features": [[1.0]]}, "expected format version 1, got 2"),
+        ({"version": 3, "features": [[1.0]]}, "expected a format version up to 2, got 3"),
+        ({"version": 2, "features": [[1.0]], "trained": [0]}, "trained must hold booleans"),
+        ({"version": 2, "features": [[1.0]], "settings": "[1]"}, "settings must be a dict"),
         ({"version": 1, "features": [[1.0]], "camera": [1]}, "unknown fields .'camera'"),
         ({"version": 1, "features": [[1.0]], "paths": np.array(["a"], object)}, "pickled"),
         ({"version": 1, "features": [[1.0]], "identities": [1, 2]}, "identities must hold 1"),

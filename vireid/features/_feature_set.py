@@ -1,5 +1,6 @@
 """Features with their labels."""
 
+import json
 import os
 from dataclasses import dataclass, fields, replace
 from typing import Any
@@ -14,9 +15,9 @@ from vireid._labels import as_modalities
 
 __all__ = ["FeatureSet"]
 
-FORMAT_VERSION = 1
-PER_ITEM = ("identities", "cameras", "modalities", "paths", "is_query")
-PER_SET = {"model": str, "dataset": str, "flip": bool}
+FORMAT_VERSION = 2
+PER_ITEM = ("identities", "cameras", "modalities", "paths", "is_query", "trained")
+PER_SET = {"model": str, "dataset": str, "flip": bool, "settings": dict}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,9 +34,12 @@ class FeatureSet:
         modalities: (N,) ``"visible"`` or ``"infrared"``.
         paths: (N,) image files.
         model: A fingerprint of the model, by which a gallery refuses another model's features.
-        dataset: The test set's name. ``"sysu"``, ``"llcm"`` and ``"regdb"`` select their protocols.
+        dataset: The test set's name. A name in :data:`~vireid.protocols.BENCHMARKS` selects that
+            protocol.
         flip: Whether mirrored images were averaged in, for reports.
         is_query: (N,) booleans, if the items are already split into queries and a gallery.
+        trained: (N,) booleans, true for people whom the model trained on. They are not scored.
+        settings: What else the dataset's protocol needs or reports, such as RegDB's split.
 
     Example:
         >>> people = FeatureSet([[1.0, 0.0], [0.0, 1.0], [0.6, 0.8]], ["007", "ann", "007"])
@@ -53,6 +57,8 @@ class FeatureSet:
     dataset: str | None = None
     flip: bool | None = None
     is_query: Any = None
+    trained: Any = None
+    settings: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "features", _as_features(self.features))
@@ -81,8 +87,11 @@ class FeatureSet:
         """Write a :doc:`feature file </formats>`. A failed save leaves the old file whole."""
         if os.fspath(path).lower().endswith(".mat"):
             raise ValueError(f"a feature file is a NumPy archive, not MATLAB's; name {path} .npz")
+        content = self._known()
+        if self.settings is not None:
+            content["settings"] = json.dumps(self.settings)
         with atomic_write(path) as file:
-            np.savez(file, version=FORMAT_VERSION, **self._known())
+            np.savez(file, version=FORMAT_VERSION, **content)
 
     def _known(self) -> dict[str, Any]:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -113,6 +122,6 @@ def _as_column(name: str, values: Any, length: int) -> np.ndarray:
         values = [values] if isinstance(values, str | os.PathLike) else values
         values = [os.fsdecode(path) for path in values]
     column = as_labels(name, values, length)
-    if name == "is_query" and column.dtype != bool:
-        raise TypeError(f"is_query must hold booleans, got dtype {column.dtype}")
+    if name in ("is_query", "trained") and column.dtype != bool:
+        raise TypeError(f"{name} must hold booleans, got dtype {column.dtype}")
     return column

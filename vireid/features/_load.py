@@ -1,8 +1,10 @@
 """Opening feature files."""
 
+import json
 import os
-import re
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,12 @@ import numpy as np
 
 from vireid._files import StrPath, check_version
 from vireid._labels import as_whole_numbers
-from vireid._matlab import read_mat
+from vireid._lists import read_numbers
+from vireid._matlab import is_matlab
+from vireid._memory import check_fits, naming_memory_errors
+from vireid._npy import declared_size
 from vireid.features._feature_set import FORMAT_VERSION, PER_ITEM, PER_SET, FeatureSet, needed
-from vireid.features._mat_layouts import read_mat_fields
+from vireid.features._mat_layouts import read_mat_fields, read_mat_identities
 
 __all__ = ["load_features"]
 
@@ -20,7 +25,7 @@ __all__ = ["load_features"]
 def load_features(path: StrPath, *, test_ids: Any = None) -> FeatureSet:
     """Open a :doc:`feature file </formats>`, or a ``.mat`` file in a common layout.
 
-    Nothing is unpickled.
+    The content tells them apart, not the name. Nothing is unpickled.
 
     Args:
         path: A file from :meth:`FeatureSet.save`; a ``.mat`` file with ``query_f`` and
@@ -33,8 +38,11 @@ def load_features(path: StrPath, *, test_ids: Any = None) -> FeatureSet:
         >>> load_features("people.npz").identities.tolist()
         ['007']
     """
-    content = read_mat_fields(path) if Path(path).suffix.lower() == ".mat" else _read_fields(path)
+    with naming_memory_errors(path):
+        content = read_mat_fields(path) if is_matlab(path) else _read_fields(path)
     try:
+        if "settings" in content:
+            content["settings"] = json.loads(content["settings"])
         feature_set = FeatureSet(**content)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
@@ -47,18 +55,31 @@ def load_features(path: StrPath, *, test_ids: Any = None) -> FeatureSet:
     return feature_set[np.isin(identities, wanted)]
 
 
+def _read_arrays(path: StrPath) -> dict[str, np.ndarray]:
+    if not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is neither a whole feature file (.npz) nor a MATLAB file")
+    needed_bytes = 0
+    with _naming_damage(path), zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            with archive.open(member) as file:
+                needed_bytes += declared_size(file, member.file_size)[1]
+    check_fits(path, needed_bytes)
+    with _naming_damage(path), Path(path).open("rb") as file:
+        return dict(np.load(file, allow_pickle=False))
+
+
+@contextmanager
+def _naming_damage(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Damage surfaces as any of a dozen exception types.
+        raise ValueError(f"{path} is damaged or holds pickled objects ({error})") from error
+
+
 def _read_fields(path: StrPath) -> dict[str, Any]:
-    with Path(path).open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(f"{path} is not a whole feature file (.npz), nor named .mat")
-        file.seek(0)
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                content = {name: np.asarray(archive[name]) for name in archive}
-        except MemoryError:
-            raise
-        except Exception as error:  # Damage surfaces as any of a dozen exception types.
-            raise ValueError(f"{path} is damaged or holds pickled objects ({error})") from error
+    content = _read_arrays(path)
     if "version" in content:
         check_version(path, content["version"].tolist(), FORMAT_VERSION)
     if missing := [name for name in ("version", "features") if name not in content]:
@@ -76,11 +97,6 @@ def _read_fields(path: StrPath) -> dict[str, Any]:
 def _as_identities(test_ids: Any) -> np.ndarray:
     if not isinstance(test_ids, str | os.PathLike):
         return as_whole_numbers("test_ids", list(test_ids))
-    if Path(test_ids).suffix.lower() == ".mat":
-        numbers = read_mat(test_ids, "id")["id"].ravel()
-    else:
-        words = re.findall(r"[^\s,;]+", Path(test_ids).read_text(encoding="utf-8-sig"))
-        numbers = np.array(words)
-    if len(numbers) == 0:
-        raise ValueError(f"{test_ids} lists no identity")
-    return as_whole_numbers(f"the identities in {test_ids}", numbers)
+    if is_matlab(test_ids):
+        return read_mat_identities(test_ids)
+    return np.array(sorted(read_numbers(Path(test_ids))))
