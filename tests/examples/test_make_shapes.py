@@ -1,4 +1,4 @@
-import pickle
+import ast
 import runpy
 import shutil
 from pathlib import Path
@@ -11,6 +11,7 @@ from PIL import Image
 from torchvision.transforms.functional import normalize, to_tensor
 
 from tests.data.trees import picture, write_folder
+from vireid import data
 from vireid.data import check_dataset, load_shape, read_folder
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "make_shapes.py"
@@ -79,7 +80,7 @@ def test_it_resumes_after_a_full_disk_and_a_bad_image(
         if not next(room):
             raise OSError(28, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="No space"):
         patch.setattr("os.fsync", sync)
         make_shapes(root, made, *segmenter)
     kept = {path: path.stat().st_ino for path in made.rglob("*.*")}
@@ -99,10 +100,52 @@ def test_it_never_mixes_its_maps_with_other_files(make_shapes, segmenter, tmp_pa
             make_shapes(root, *flags, *segmenter)
 
 
+@pytest.mark.parametrize("log", ["make_shapes.log", "slurm-7.out", "logs/out.txt"])
+def test_a_log_in_the_output_folder_is_no_obstacle(make_shapes, segmenter, tmp_path, log):
+    root, _ = write_folder(tmp_path)
+    log = tmp_path / "maps" / log
+    log.parent.mkdir(parents=True)
+    log.write_text("started")
+    make_shapes(root, tmp_path / "maps", *segmenter)
+    assert len(list(tmp_path.glob("maps/*/*/*.png"))) == 40
+    assert log.read_text() == "started"
+
+
+@pytest.mark.parametrize("name", ["visible/Bo/0.npy", "settings.json"])
+def test_other_arrays_and_settings_are_an_obstacle(make_shapes, segmenter, tmp_path, name):
+    root, _ = write_folder(tmp_path)
+    (tmp_path / "maps/visible/Bo").mkdir(parents=True)
+    (tmp_path / "maps" / name).write_text("mine")
+    with pytest.raises(SystemExit, match="name a new folder"):
+        make_shapes(root, tmp_path / "maps", *segmenter)
+
+
+def test_a_wrong_class_is_named_before_anything_is_written(make_shapes, segmenter, tmp_path):
+    root, _ = write_folder(tmp_path)
+    with pytest.raises(SystemExit, match="classes must be one of 0, 1; got 15"):
+        make_shapes(root, tmp_path / "maps", *segmenter, "--classes", 15)
+    assert not (tmp_path / "maps").exists()
+
+
+def test_the_function_leaves_its_model_alone_and_lists_bad_images(tmp_path):
+    Image.new("RGB", (10, 24), "white").save(tmp_path / "a.jpg")
+    (tmp_path / "b.jpg").write_bytes(b"")
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1), torch.nn.BatchNorm2d(2))
+    maps, (fault,) = data.make_shapes(tmp_path, tmp_path / "maps", model, size=(8, 4))
+    assert maps == {tmp_path / "a.jpg": tmp_path / "maps/a.png"} and "b.jpg" in fault
+    assert model.training and not model[1].running_mean.any()
+
+
+def test_the_script_imports_public_names_only():
+    nodes = ast.walk(ast.parse(SCRIPT.read_text("utf-8")))
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert {name for name in modules if name.startswith("vireid")} == {"vireid.data"}
+
+
 def test_pickled_models_are_not_loaded(make_shapes, segmenter, tmp_path):
     root, _ = write_folder(tmp_path)
     torch.save(torch.nn.Conv2d(3, 1, 1), tmp_path / "whole.pt")
-    with pytest.raises(pickle.UnpicklingError):
+    with pytest.raises(SystemExit, match=r"whole\.pt.*pickled"):
         make_shapes(root, tmp_path / "maps", *segmenter, "--weights", tmp_path / "whole.pt")
 
 

@@ -3,12 +3,14 @@
 from vireid.data._tree import MissingFilesError
 from vireid.data.benchmarks import read_llcm, read_regdb, read_sysu, read_vcm
 from vireid.data.check import DatasetReport, check_dataset
+from vireid.data.dataset import Dataset
 from vireid.data.images import load_image
 from vireid.data.loader import Batch, Loader
 from vireid.data.own import read_csv, read_folder
-from vireid.data.readers import READERS
-from vireid.data.records import Dataset, Record
+from vireid.data.readers import READERS, read_dataset
+from vireid.data.records import Record
 from vireid.data.sampler import IdentitySampler
+from vireid.data.segmentation import ShapeMaps, make_shapes
 from vireid.data.shapes import load_shape
 from vireid.data.synthetic import synthetic_dataset
 from vireid.data.transforms import Augmented, augment, normalize
@@ -23,12 +25,15 @@ __all__ = [
     "Loader",
     "MissingFilesError",
     "Record",
+    "ShapeMaps",
     "augment",
     "check_dataset",
     "load_image",
     "load_shape",
+    "make_shapes",
     "normalize",
     "read_csv",
+    "read_dataset",
     "read_folder",
     "read_llcm",
     "read_regdb",
