@@ -6,12 +6,11 @@ infrared, so that splitting them by modality never waits for the device.
 
 import torch
 import torch.nn.functional as F
+from timing import DEVICE
 from torch import Tensor, nn
 
 from vireid.models import ReIDModel
-from vireid.models.backbone import OneStem, TwoStems
 from vireid.modules import CrossAttention
-from vireid.training import Trainer
 
 
 def halves(infrared: Tensor) -> tuple[Tensor, ...]:
@@ -19,19 +18,32 @@ def halves(infrared: Tensor) -> tuple[Tensor, ...]:
     return infrared.byte().argsort(stable=True).chunk(2)
 
 
-class PlainStem(OneStem):
+class PlainStem(nn.Module):
+    def __init__(self, stem: nn.Module) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = stem.conv1, stem.bn1
+
     def forward(self, images: Tensor, infrared: Tensor) -> Tensor:
         return F.max_pool2d(self.bn1(self.conv1(images)).relu_(), 3, 2, 1)
 
 
-class PlainStems(TwoStems):
+class PlainStems(nn.Module):
+    def __init__(self, stems: nn.Module) -> None:
+        super().__init__()
+        self.visible, self.infrared = PlainStem(stems.visible), PlainStem(stems.infrared)
+
     def forward(self, images: Tensor, infrared: Tensor) -> Tensor:
         first, second = halves(infrared)
         maps = [self.visible(images[first], infrared), self.infrared(images[second], infrared)]
         return torch.cat(maps)[torch.cat([first, second]).argsort()]
 
 
-class DenseAttention(CrossAttention):
+class DenseAttention(nn.Module):
+    def __init__(self, attention: CrossAttention) -> None:
+        super().__init__()
+        self.query, self.key, self.value = attention.query, attention.key, attention.value
+        self.project, self.norm = attention.project, attention.norm
+
     def forward(
         self, query: Tensor, context: Tensor, residual: Tensor, infrared: Tensor | None = None
     ) -> Tensor:
@@ -47,19 +59,43 @@ class DenseAttention(CrossAttention):
 
 def paper_style(model: ReIDModel) -> ReIDModel:
     """Switch ``model`` to the plain layers, in place. Its weights keep their names."""
-    plain = {OneStem: PlainStem, TwoStems: PlainStems, CrossAttention: DenseAttention}
-    for module in model.modules():
-        module.__class__ = plain.get(type(module), type(module))
+    for name, layer in list(model.named_modules()):
+        if isinstance(layer, CrossAttention):
+            model.set_submodule(name, DenseAttention(layer))
+        elif name.endswith(".stem"):
+            wrap = PlainStems if hasattr(layer, "visible") else PlainStem
+            model.set_submodule(name, wrap(layer))
     return model.to(memory_format=torch.contiguous_format)
 
 
-class PaperTrainer(Trainer):
-    """Takes :class:`Trainer`'s place, with none of its speed-ups."""
+class PaperTrainer:
+    """A plain float32 Adam loop, with the rates and the methods of :class:`Trainer`."""
 
-    def __init__(self, model: nn.Module, **options: object) -> None:
-        super().__init__(model, **options | {"precision": torch.float32, "compile": False})
-        paper_style(model)
-        names = ("params", "lr", "weight_decay")
-        groups = [{name: group[name] for name in names} for group in self.optimizer.param_groups]
-        self.optimizer = torch.optim.Adam(groups)
-        self._channels_last = False
+    RATES = (3.5e-4, 7e-4)
+    DOUBLED = ("heads.appearance.classifier.", "heads.shape.classifier.")
+
+    def __init__(self, model: ReIDModel) -> None:
+        self.model = paper_style(model).to(DEVICE).train()
+        groups = [{"params": [], "lr": rate} for rate in self.RATES]
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                groups[name.startswith(self.DOUBLED)]["params"].append(parameter)
+        self.optimizer = torch.optim.Adam(groups, weight_decay=5e-4)
+        self.terms: dict[str, Tensor] = {}
+
+    def scale_rates(self, factor: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.RATES, strict=True):
+            group["lr"] = rate * factor
+
+    def step(
+        self, images: Tensor, infrared: Tensor, labels: Tensor, shapes: Tensor | None = None
+    ) -> None:
+        shapes = None if shapes is None else shapes.contiguous()
+        self.terms = self.model.losses(self.model(images.contiguous(), infrared, shapes), labels)
+        sum(self.terms.values()).backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def summary(self) -> dict[str, float]:
+        """The last step's loss terms."""
+        return {name: term.item() for name, term in self.terms.items()}

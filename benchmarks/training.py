@@ -5,46 +5,65 @@ at 96×48. Give a SYSU-MM01 tree to use its files and to add the evaluation and 
 """
 
 import argparse
-import contextlib
 import copy
 import gc
-import io
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from pathlib import Path
-from unittest import mock
 
 import torch
 from paper_style import PaperTrainer, paper_style
 from timing import DEVICE, hardware, measure, peak_bytes
 
-from vireid.data import IdentitySampler, Loader, augment
+from vireid.data import IdentitySampler, Loader, Record, augment, read_dataset
+from vireid.embedding import Embedder, load_embedder
+from vireid.evaluation import score
 from vireid.models import InferenceNetwork, ScRL
 from vireid.modules import ISR
-from vireid.training import Run, RunSettings, Trainer
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import evaluate
-import train
+from vireid.training import Run, RunSettings, Trainer, rate_factor
 
 GPU = DEVICE.type == "cuda"
 SIZE = (384, 144)
 TRAINED_BACKBONE, TRAINED_SIZE, STEPS = (
     ("resnet50", SIZE, 696) if GPU else ("resnet18", (96, 48), 3)
 )
+WEIGHTS = f"timm/{TRAINED_BACKBONE}.tv_in1k"
+STEPS_PER_LOG = 50
 
 
-@contextlib.contextmanager
-def scratch_run(flags: argparse.Namespace, *extra: str) -> Iterator[list[str]]:
-    """Arguments for train.py, whose run and output are thrown away."""
-    data = ["--dataset=sysu", "--root", flags.root, "--shapes", flags.shapes] if flags.root else []
-    network = ["--backbone", TRAINED_BACKBONE, "--image-size", *map(str, TRAINED_SIZE)]
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        yield [*data, *network, "--identities=8", *extra, "--output", folder]
+def settings_for(records: list[Record], model: str = "scrl") -> RunSettings:
+    people = sorted({record.identity for record in records})
+    resample = "bilinear" if model == "cri" else "lanczos"
+    return RunSettings(people, model, TRAINED_BACKBONE, image_size=TRAINED_SIZE, resample=resample)
+
+
+def train_epochs(
+    trainer: Trainer | PaperTrainer,
+    settings: RunSettings,
+    records: list[Record],
+    *,
+    epochs: int,
+    steps: int,
+    seed: int = 0,
+    milestones: Sequence[int] = (),
+) -> Iterator[int]:
+    """Train on batches of 64, and yield the number of finished epochs after each."""
+    is_cri, has_shapes = settings.model == "cri", settings.model == "scrl"
+    sampler = IdentitySampler(records, 8, 4, steps=steps, replacement=not is_cri, seed=seed)
+    loader = Loader(
+        records, settings.image_size, resample=settings.resample, shapes=has_shapes, device=DEVICE
+    )
+    recipe, generator = "cri" if is_cri else "scrl", torch.Generator(DEVICE).manual_seed(seed)
+    for epoch in range(epochs):
+        trainer.scale_rates(rate_factor(epoch, warmup=1, milestones=milestones))
+        for step, batch in enumerate(loader.batches(sampler.epoch(epoch)), start=1):
+            images, shapes = augment(batch.images, batch.shapes, recipe=recipe, generator=generator)
+            trainer.step(images, batch.infrared, batch.labels, shapes)
+            if step % STEPS_PER_LOG == 0 or step == steps:
+                trainer.summary()
+        yield epoch + 1
 
 
 def forget_peak() -> None:
@@ -69,21 +88,19 @@ def paper_step(model: str) -> tuple[float, int]:
 
 
 def our_step(model: str, flags: argparse.Namespace) -> tuple[float, int]:
-    """The last of three epochs of train.py: loading, augmenting, logging and, on a GPU, saving."""
-    saves, save = [], Run.save
-
-    def timed_save(*arguments: object, **keywords: object) -> None:
-        if GPU:  # Three steps on the CPU are no epoch to charge a checkpoint to.
-            save(*arguments, **keywords)
-        if len(saves) == 1:
-            forget_peak()
-        saves.append(time.perf_counter())
-
-    options = ["--model", model, "--weights=none", "--epochs=3", f"--steps-per-epoch={STEPS}"]
-    with scratch_run(flags, *options, *["--compile"] * GPU) as arguments:
-        with mock.patch.object(Run, "save", timed_save):
-            train.train(train.parse(arguments), flags.dataset.train, train.join_world())
-        return (saves[-1] - saves[-2]) / STEPS, torch.cuda.max_memory_reserved() if GPU else 0
+    """The last of three epochs: loading, augmenting, reading the losses and, on a GPU, saving."""
+    records = flags.dataset.train
+    settings = settings_for(records, model)
+    trainer, ends = Trainer(settings.build(), compile=GPU), []
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run.create(folder, settings)
+        for epoch in train_epochs(trainer, settings, records, epochs=3, steps=STEPS):
+            if GPU:  # Three steps on the CPU are no epoch to charge a checkpoint to.
+                run.save(trainer, epoch)
+            if epoch == 1:
+                forget_peak()
+            ends.append(time.perf_counter())
+    return (ends[-1] - ends[-2]) / STEPS, torch.cuda.max_memory_reserved() if GPU else 0
 
 
 def training(flags: argparse.Namespace) -> None:
@@ -155,31 +172,41 @@ def isr(_: argparse.Namespace) -> None:
         print(f"ISR forward and backward, {height * 36:,} positions: {seconds}, {memory:.0f} MB")
 
 
+def score_every_setting(run_folder: str, flags: argparse.Namespace) -> None:
+    dataset = read_dataset("sysu", flags.root)
+    features = load_embedder(run_folder).embed_records(dataset.test, progress=False)
+    for mode in ("all", "indoor"):
+        for shots in (1, 10):
+            score(features, dataset.protocol(mode=mode, shots=shots), rerank="hhcr", device=DEVICE)
+
+
 def evaluation(flags: argparse.Namespace) -> None:
-    with scratch_run(flags, "--weights=none", "--epochs=1", "--steps-per-epoch=2") as arguments:
-        train.train(train.parse(arguments), flags.dataset.train, train.join_world())
-        whole = partial(evaluate.main, [arguments[-1], "--all", "--rerank=hhcr"])
-        seconds = measure(whole, repeats=1, warm_ups=0).median
+    records = flags.dataset.train
+    settings = settings_for(records)
+    trainer = Trainer(settings.build())
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run.create(folder, settings)
+        for epoch in train_epochs(trainer, settings, records, epochs=1, steps=2):
+            run.save(trainer, epoch)
+        seconds = measure(partial(score_every_setting, folder, flags), repeats=1, warm_ups=0).median
     print(f"SYSU-MM01's whole evaluation, {TRAINED_BACKBONE} at {TRAINED_SIZE}: {seconds:.1f} s")
 
 
 def accuracy(flags: argparse.Namespace) -> None:
-    recipe = [
-        "--epochs=4",
-        "--warmup=1",
-        "--milestones=3",
-        f"--steps-per-epoch={100 if GPU else 3}",
-    ]
-    for label, trainer in (("fast", Trainer), ("paper-style", PaperTrainer)):
+    dataset = flags.dataset
+    settings = settings_for(dataset.train)
+    recipe = {"epochs": 4, "milestones": [3], "steps": 100 if GPU else 3}
+    for label, make in (("fast", partial(Trainer, compile=GPU)), ("paper-style", PaperTrainer)):
         scores = []
         for seed in range(3):
-            with (
-                scratch_run(flags, *recipe, f"--seed={seed}", *["--compile"] * GPU) as arguments,
-                mock.patch.object(train, "Trainer", trainer),
-                # The plain layers compute the same, so their run may reload as ours.
-                mock.patch("vireid.training.run._layers", return_value=set()),
-            ):
-                scores.append(100 * train.main(arguments).plain.mean_ap)
+            torch.manual_seed(seed)
+            trainer = make(settings.build(WEIGHTS))
+            for _ in train_epochs(trainer, settings, dataset.train, seed=seed, **recipe):
+                pass
+            model = settings.build()  # The plain layers keep their weights' names.
+            model.load_state_dict(trainer.model.state_dict())
+            features = Embedder(model, TRAINED_SIZE).embed_records(dataset.test, progress=False)
+            scores.append(100 * score(features, dataset.protocol(), device=DEVICE).plain.mean_ap)
         mean, spread = statistics.mean(scores), statistics.stdev(scores)
         print(f"mAP after a short {label} run, three seeds: {mean:.1f} ± {spread:.1f}")
 
@@ -195,7 +222,7 @@ def main() -> None:
     if bool(flags.root) != bool(flags.shapes) or set(flags.rows or ()) - set(allowed):
         parser.error("--root and --shapes go together, and evaluation and accuracy need them")
     name = "sysu" if flags.root else "synthetic"
-    flags.dataset = evaluate.read_dataset(name, flags.root, flags.shapes, None)
+    flags.dataset = read_dataset(name, flags.root, flags.shapes)
     torch.backends.cudnn.benchmark = True  # As train.py sets it, so for the baselines too.
     print(hardware())
     for row in flags.rows or allowed:
