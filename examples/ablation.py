@@ -1,15 +1,17 @@
 """Run one of the ScRL paper's ablation tables over several seeds, and print it.
 
-Any other flag goes to train.py. Run the command again to go on after an interruption.
+Any other flag goes to the training script. Run the command again to go on after an interruption.
 """
 
 import argparse
+import runpy
 from collections.abc import Sequence
+from pathlib import Path
 
-import evaluate
-import train
-
-from vireid.evaluation import summarize
+from vireid.cli import run_command
+from vireid.embedding import load_embedder
+from vireid.evaluation import Report, summarize
+from vireid.scoring import score_model
 
 TABLES = {
     5: {"Baseline": "baseline", "+SFP": "sfp", "+ISR": "sfp-isr", "+AFE": "scrl"},
@@ -30,24 +32,30 @@ TABLES = {
 FIGURES = {"rank1": "Rank-1", "mean_ap": "mAP", "mean_inp": "mINP"}
 
 
+def alone(run: str, branch: str) -> Report:
+    return score_model(load_embedder(run, parts=[branch]))[0]
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     add = parser.add_argument
     add("--table", type=int, choices=TABLES, default=5)
-    add("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    add("--seeds", type=int, nargs="+", action="extend", help="default: 0 1 2")
     add("--output", required=True, help="gets one run for each variant and seed")
-    add("--alone", nargs="+", default=[], metavar="BRANCH", help="also score these, such as shape")
+    add("--alone", nargs="+", action="extend", default=[], help="branches to score by themselves")
+    add("--script", default=Path(__file__).with_name("train.py"), help="the training script")
     flags, training = parser.parse_known_args(arguments)
     if taken := {"--model", "--ablation", "--seed"} & {flag.split("=")[0] for flag in training}:
         parser.error(f"{taken.pop()} is set by the table and --seeds")
     training.insert(0, "--dataset=synthetic")  # A later --dataset wins.
+    train, seeds = runpy.run_path(str(flags.script))["main"], flags.seeds or [0, 1, 2]
 
     rows = [["", *FIGURES.values(), *(f"{branch} Rank-1" for branch in flags.alone)]]
     for label, variant in TABLES[flags.table].items():
         choice = ["--model" if variant in ("baseline", "scrl") else "--ablation", variant]
-        runs = {seed: f"{flags.output}/{variant}-seed{seed}" for seed in flags.seeds}
+        runs = {seed: f"{flags.output}/{variant}-seed{seed}" for seed in seeds}
         summary = summarize(
-            train.main([*training, *choice, "--seed", str(seed), "--output", run, "--resume"])
+            train([*training, *choice, "--seed", str(seed), "--output", run, "--resume"])
             for seed, run in runs.items()
         )
         rows.append([label, *(str(summary.plain[figure]) for figure in FIGURES)])
@@ -55,13 +63,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if variant == "baseline" and branch != "appearance":
                 rows[-1].append("-")
             else:
-                reports = evaluate.main([*runs.values(), "--parts", branch])
+                reports = [alone(run, branch) for run in runs.values()]
                 rows[-1].append(str(summarize(reports).plain["rank1"]))
 
-    print(f"\nTable {flags.table}: per cent, mean ± standard deviation over seeds {flags.seeds}")
+    print(f"\nTable {flags.table}: per cent, mean ± standard deviation over seeds {seeds}")
     for row in rows:
         print(f"{row[0]:<18}" + "".join(f"{cell:>18}" for cell in row[1:]))
 
 
 if __name__ == "__main__":
-    evaluate.run_command(main)
+    run_command(main)

@@ -38,7 +38,7 @@ trainer.summary()  # Raises if training diverged or collapsed.
 features = Embedder(model, SIZE).embed_records(dataset.test)
 people = len(set(features.identities))
 print(f"{people} generated people whom it has not seen; chance Rank-1 is {100 / people:.1f}")
-print(score(features, dataset.protocol(), rerank=["hhcr", "hhcr_published"]))
+print(score(features, rerank=["hhcr", "hhcr_published"]))
 
 query, gallery = (features[features.modalities == side] for side in ("infrared", "visible"))
 distances = {

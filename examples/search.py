@@ -30,7 +30,7 @@ def embed(records: list[Record], modality: str) -> FeatureSet:
     return embedder.embed(paths, modality, identities=names)
 
 
-everyone = dataset.train + dataset.test
+everyone = dataset.records
 if not Path(flags.gallery).exists():
     gallery = Gallery()
     gallery.add(embed(everyone, "visible"))
@@ -38,8 +38,8 @@ if not Path(flags.gallery).exists():
 gallery = Gallery.load(flags.gallery)
 
 # People whom the model trained on would make the threshold look better than it is.
-trained = set(embedder.settings.identities)
-night = embed([record for record in everyone if record.identity not in trained], "infrared")
+night = embed(everyone, "infrared")
+night = night[~night.trained]
 day = gallery.to_feature_set()
 point = choose_threshold(
     night.features,

@@ -76,7 +76,7 @@ def test_the_real_sketch_features(reference_data, capsys):
         ("", "required"),
         ("score absent.npz", "absent.npz"),
         ("score .", "'.'"),
-        ("score cut.mat", "cut.mat is not a whole"),
+        ("score cut.mat", "cut.mat is neither a whole"),
         ("score unnamed.npz", "SYSU-MM01"),
         ("score sysu.npz --rerank best", "hhcr"),
         ("score sysu.npz --shots 10", "rand_perm_cam.mat"),
@@ -84,7 +84,7 @@ def test_the_real_sketch_features(reference_data, capsys):
         ("score sysu.npz --permutations p.mat", "--permutations is only"),
         ("score sysu.npz --query visible", "query cannot be set"),
         ("score sysu.npz --json sysu.npz", "would overwrite"),
-        ("check --dataset market --root .", "--dataset must be one of"),
+        ("check --dataset market --root .", "invalid choice"),
         ("check --dataset sysu --root absent", "absent"),
     ],
 )

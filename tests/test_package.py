@@ -13,6 +13,7 @@ STANDALONE = ("modules", "losses", "rerank", "metrics")
 EXTRAS = {"matplotlib", "tensorboard", "safetensors", "huggingface_hub", "onnx", "timm"}
 WITHOUT_EXAMPLE = {
     "ABLATIONS",
+    "BENCHMARKS",
     "READERS",
     "RERANKERS",
     "Dataset",
@@ -23,15 +24,16 @@ WITHOUT_EXAMPLE = {
     "Summary",
 }
 PUBLIC = {
+    "cli": "add_dataset_flags add_scoring_flags protocol_options run_command",
     "data": """
         READERS Augmented Batch Dataset DatasetReport IdentitySampler Loader
         MissingFilesError Record augment check_dataset load_image load_shape
-        normalize read_csv read_folder read_llcm read_regdb read_sysu read_vcm
+        ShapeMaps make_shapes normalize read_csv read_dataset read_folder read_llcm read_regdb read_sysu read_vcm
         synthetic_dataset
     """,
     "embedding": "Embedder load_embedder",
     "evaluation": """
-        Report Spread Summary choose_protocol load_report save_reports score
+        Report Spread Summary choose_protocol load_report load_reports save_reports score
         summarize
     """,
     "export": "export_onnx export_safetensors",
@@ -47,15 +49,16 @@ PUBLIC = {
     """,
     "modules": "AFE ISR SFP AFEOutput BNNeck CrossAttention GeM",
     "plots": "plot_activations plot_cmc plot_distances plot_ranking",
-    "protocols": "Protocol cross_modal_protocol llcm_protocol sysu_protocol",
+    "protocols": "BENCHMARKS Benchmark Protocol cross_modal_protocol llcm_protocol sysu_protocol",
     "rerank": """
         RERANKERS HHCRSettings HHCRTrial TopK PreparedGallery aim alpha_qe
         ca_jaccard camera_gnn ecn gcr gnn hhcr hhcr_topk hhcr_trials k_reciprocal
     """,
+    "scoring": "dataset_for score_model",
     "search": "Gallery Match",
     "training": """
         Run RunSettings Trainer TrainingError World gather join_world rate_factor
-        worth_compiling
+        start_run worth_compiling
     """,
 }
 

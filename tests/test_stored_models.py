@@ -36,3 +36,18 @@ def test_a_stored_run_resumes(tmp_path):
     trainer.step(torch.randn(4, 3, 32, 16), labels == 0, labels, torch.randn(4, 3, 32, 16))
     assert (run.epoch, run.settings.identities) == (2, ["007", "Zoë"])
     assert {state["step"].item() for state in trainer.optimizer.state.values()} == {21}
+    assert [len(group["params"]) for group in trainer.optimizer.param_groups] == [128, 3]
+    assert all(p.shape == state["exp_avg"].shape for p, state in trainer.optimizer.state.items())
+
+
+@pytest.mark.parametrize(
+    ("stored", "name"),
+    [
+        ("run-v1/checkpoint.pt", "best.pth"),
+        ("run-v1/checkpoint.pt", "best.safetensors"),
+        ("weights-v1.safetensors", "model.pt"),
+    ],
+)
+def test_a_model_is_known_by_its_content(stored, name, tmp_path):
+    copy = shutil.copy(FIXTURES / stored, tmp_path / name)
+    assert load_embedder(copy).fingerprint == load_embedder(FIXTURES / "run-v1").fingerprint

@@ -3,11 +3,11 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-PROTOCOL_FLAGS = ("query", "variant", "mode", "shots", "convention", "permutations")
+from vireid._benchmarks import BENCHMARKS
+from vireid.cli import add_dataset_flags, add_scoring_flags, protocol_options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,34 +34,14 @@ def _parser() -> argparse.ArgumentParser:
     score.set_defaults(run=_score)
     add = score.add_argument
     add("file", type=Path, help="a feature file (.npz), or a .mat file in a common layout")
-    add(
-        "--rerank",
-        action="append",
-        metavar="NAME",
-        help="also score this re-ranker, such as hhcr (ours) or hhcr_published (the paper's); "
-        "repeat it for several",
-    )
-    add("--rerank-cameras", action="store_true", help="give cameras to those that can use them")
-    add("--json", type=Path, metavar="FILE", help="write the report, with scores as fractions")
-    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
-    add = score.add_argument_group("protocol (default: that of the file's dataset)").add_argument
-    add("--dataset", choices=["sysu", "llcm", "regdb", "vcm"], help="if the file names none")
-    add("--rule", choices=["standard", "sysu", "llcm"], help="which items to exclude and count")
-    add("--ignore-cameras", action="store_true", help="exclude no gallery item")
-    add("--query", choices=["infrared", "visible"], help="the modality that searches")
+    add("--dataset", choices=BENCHMARKS, help="whose protocol to use, if the file names none")
     add("--test-ids", type=Path, metavar="FILE", help="keep only the identities in this list")
-    add("--variant", choices=["original", "deen", "idkl"], help="LLCM's protocol")
-    add("--mode", choices=["all", "indoor"], help="SYSU's gallery cameras")
-    add("--shots", type=int, choices=[1, 10], help="SYSU's images per identity and camera")
-    add("--convention", choices=["seeded", "official"], help="how SYSU's galleries are drawn")
-    add("--permutations", type=Path, metavar="FILE", help="SYSU's rand_perm_cam.mat")
+    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+    add_scoring_flags(score)
 
     check = commands.add_parser("check", help="check a dataset's counts, images and shape maps")
     check.set_defaults(run=_check)
-    add = check.add_argument
-    add("--dataset", required=True, metavar="NAME", help="sysu, regdb, llcm, vcm or folder")
-    add("--root", required=True, type=Path, metavar="DIR", help="the images, or a CSV file")
-    add("--shapes", type=Path, metavar="DIR", help="the shape maps")
+    add_dataset_flags(check)
     return parser
 
 
@@ -72,22 +52,16 @@ def _score(flags: argparse.Namespace) -> int:
     from vireid.evaluation import choose_protocol, score
     from vireid.features import load_features
 
-    if flags.json and flags.json.exists() and flags.json.suffix.lower() != ".json":
-        raise ValueError(f"--json would overwrite {flags.json}, which is not a .json file")
     if flags.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("--device cuda was asked for, but torch finds no GPU")
     features = load_features(flags.file, test_ids=flags.test_ids)
-    options = {name: value for name in PROTOCOL_FLAGS if (value := getattr(flags, name))}
-    protocol = choose_protocol(features, dataset=flags.dataset, rule=flags.rule, **options)
-    if flags.permutations and protocol.settings["convention"] != "official":
-        raise ValueError("--permutations is only for --convention official or --shots 10")
-    if flags.ignore_cameras:
-        protocol = replace(protocol, use_cameras=False)
+    protocol = choose_protocol(features, dataset=flags.dataset, **protocol_options(flags))
     report = score(
         features,
         protocol,
         rerank=flags.rerank,
         rerank_cameras=flags.rerank_cameras,
+        allow_trained=flags.allow_trained,
         device=flags.device or default_device(),
     )
     print(report)
@@ -101,12 +75,11 @@ def _score(flags: argparse.Namespace) -> int:
 def _check(flags: argparse.Namespace) -> int:
     from importlib.util import find_spec
 
-    from vireid._checks import check_choice
-    from vireid.data import READERS, MissingFilesError, check_dataset
+    from vireid.data import MissingFilesError, check_dataset, read_dataset
 
-    check_choice("--dataset", flags.dataset, READERS)
     try:
-        dataset = READERS[flags.dataset](flags.root, flags.shapes)
+        split = {"split": flags.split, "test_fraction": flags.test_fraction}
+        dataset = read_dataset(flags.dataset, flags.root, flags.shapes, **split)
     except MissingFilesError as error:
         dataset = error.dataset  # the report names every missing file, beside the other faults
     report = check_dataset(dataset, progress=sys.stderr.isatty() and find_spec("tqdm") is not None)

@@ -5,11 +5,8 @@ from typing import Any
 import numpy as np
 
 from vireid._arrays import as_labels
+from vireid._benchmarks import MODALITIES
 from vireid._checks import check_choice
-
-MODALITIES = ("visible", "infrared")
-RULES = ("standard", "sysu", "llcm")
-SYSU_INFRARED_CAMERAS = (3, 6)
 
 
 def as_modalities(modalities: Any, length: int) -> np.ndarray:

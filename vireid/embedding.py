@@ -19,14 +19,17 @@ from vireid._distributed import current_world, default_device, gather
 from vireid._extras import require, track
 from vireid._files import StrPath, check_version
 from vireid._labels import as_modalities
-from vireid.data import Loader, Record, load_image, normalize
+from vireid.data import Dataset, Loader, Record, load_image, normalize
 from vireid.data._pixels import as_picture
 from vireid.data.images import FILTERS
 from vireid.data.loader import check_image_size, in_background
+from vireid.data.records import describe
+from vireid.data.training_set import SOME_BENCHMARK, TrainingSet
 from vireid.features import FeatureSet
-from vireid.models import InferenceNetwork, ReIDModel, load_agw
+from vireid.models import InferenceNetwork, ReIDModel
+from vireid.models.agw import from_agw
 from vireid.models.inference import inference_copy
-from vireid.models.weights import load_strictly, read_weights
+from vireid.models.weights import is_safetensors, load_strictly, read_weights
 from vireid.modules import CrossAttention, GeM
 from vireid.training import Run, RunSettings
 
@@ -48,6 +51,8 @@ class Embedder:
         parts: The branches to use, by default the model's own.
         device: By default the GPU, if there is one.
         batch_size: Images at a time; by default 256 on a GPU and 32 on the CPU.
+        trained_on: The dataset or records that it trained on, whose people are then never scored.
+            Without it, the training part of any dataset is presumed to be.
 
     Attributes:
         model: The copy, on the CPU, without classifiers or shape stream.
@@ -72,6 +77,7 @@ class Embedder:
         parts: Sequence[str] | None = None,
         device: torch.device | str | None = None,
         batch_size: int | None = None,
+        trained_on: Dataset | Sequence[Record] | None = None,
     ) -> None:
         check_image_size(image_size)
         check_choice("resample", resample, FILTERS)
@@ -80,9 +86,10 @@ class Embedder:
         self.batch_size = usual if batch_size is None else batch_size
         check_count("batch_size", self.batch_size)
         self.image_size = (int(image_size[0]), int(image_size[1]))
-        self.resample, self.flip = resample, flip
+        self.resample, self.flip = resample, bool(flip)
         self.model = inference_copy(model, parts).cpu()
         self.settings: RunSettings | None = None
+        self.trained_on = TrainingSet() if trained_on is None else TrainingSet.of(trained_on)
         self._network = InferenceNetwork(self.model, self.device)
         self.fingerprint = _fingerprint(self.model, [self.image_size, resample, bool(flip)])
 
@@ -126,6 +133,10 @@ class Embedder:
             modalities,
             pictures if on_disk else None,
         )
+        if on_disk and labels.identities is not None:
+            rows = zip(pictures, labels.identities.tolist(), modalities, strict=True)
+            records = [Record((Path(path),), name, kind) for path, name, kind in rows]
+            labels = replace(labels, trained=self.trained_on.recognise(records))
 
         def decode(start: int) -> Pixels:
             rows = slice(start, start + self.batch_size)
@@ -147,11 +158,11 @@ class Embedder:
         sharded: bool = False,
         progress: bool | None = None,
     ) -> FeatureSet:
-        """Embed a dataset's images or tracklets, in order, with their labels.
+        """Embed a dataset's images or tracklets, in order, with all that scoring them needs.
 
         Args:
             records: Such as ``dataset.test``.
-            dataset: The name to keep with the features, which selects their protocol.
+            dataset: The name that selects their protocol, if no reader made the records.
             sharded: Split the work among ``torchrun``'s processes. All must call, and all get the
                 whole result.
             progress: As for :meth:`embed`.
@@ -173,15 +184,8 @@ class Embedder:
         features = self._run(pixels, len(batches), progress if rank == 0 else False)
         if sharded:
             features = gather(features.to(self.device))[: len(records)].cpu()
-        cameras = [record.camera for record in records]
-        labels = FeatureSet(
-            features,
-            [record.identity for record in records],
-            None if None in cameras else cameras,
-            [record.modality for record in records],
-            [record.paths[0] for record in records],
-            dataset=dataset,
-        )
+        labels, trained = describe(records), self.trained_on.recognise(records)
+        labels = replace(labels, dataset=dataset or labels.dataset, trained=trained)
         return self._result(labels, features)
 
     def _run(self, batches: Iterable[Pixels], count: int, progress: bool | None) -> Tensor:
@@ -220,9 +224,11 @@ def load_embedder(path: StrPath, **options: Any) -> Embedder:
     """Load a trained model with its preprocessing.
 
     Args:
-        path: A run's folder or ``.pt`` file, weights from
-            :func:`~vireid.export.export_safetensors`, or an AGW or CAJ checkpoint.
-        **options: ``flip``, ``parts``, ``device`` and ``batch_size``, as for :class:`Embedder`.
+        path: A run's folder or checkpoint, weights from
+            :func:`~vireid.export.export_safetensors`, or an AGW or CAJ checkpoint. A file is
+            known by its content, whatever its name.
+        **options: ``flip``, ``parts``, ``device``, ``batch_size`` and ``trained_on``, as for
+            :class:`Embedder`.
 
     Example:
         >>> from vireid.training import Run, RunSettings, Trainer
@@ -232,24 +238,29 @@ def load_embedder(path: StrPath, **options: Any) -> Embedder:
         (64, 32)
     """
     path = Path(path)
-    if path.suffix == ".safetensors":
-        settings, model, flip = _load_exported(path)
-        options.setdefault("flip", flip)
-    elif path.is_file() and path.suffix != ".pt":
-        return Embedder(load_agw(path), (288, 144), **options)
+    state = read_weights(path) if path.is_file() else None
+    if state is not None and is_safetensors(path):
+        settings, model, flip = _load_exported(path, state)
+        options["flip"] = flip if options.get("flip") is None else options["flip"]
+    elif state is not None and "settings" not in state:
+        embedder = Embedder(from_agw(state, path), (288, 144), **options)
+        if "trained_on" not in options:
+            embedder.trained_on = TrainingSet(SOME_BENCHMARK)
+        return embedder
     else:
-        run = Run.open(path)
+        run = Run.open(path) if state is None else Run._from_state(path, state)
         settings = replace(
             run.settings, recipe={**run.settings.recipe, "finished_epochs": run.epoch}
         )
         model = run.load_model()
     embedder = Embedder(model, settings.image_size, resample=settings.resample, **options)
     embedder.settings = settings
+    if "trained_on" not in options:
+        embedder.trained_on = settings.training_set
     return embedder
 
 
-def _load_exported(path: Path) -> tuple[RunSettings, ReIDModel, bool]:
-    state = read_weights(path)
+def _load_exported(path: Path, state: dict[str, Any]) -> tuple[RunSettings, ReIDModel, bool]:
     with require("safetensors", "export").safe_open(path, "pt") as file:
         header = json.loads((file.metadata() or {}).get("vireid", "{}"))
     if not header:
@@ -258,7 +269,8 @@ def _load_exported(path: Path) -> tuple[RunSettings, ReIDModel, bool]:
     if header["architecture"] is None:
         raise ValueError(f"{path} holds a model that was not loaded from a run: build it yourself")
     preparation = {name: header[name] for name in ("image_size", "resample")}
-    settings = RunSettings([], **header["architecture"], **preparation, recipe=header["trained_on"])
+    known = {"recipe": header["trained_on"], "marks": header.get("marks", [])}
+    settings = RunSettings([], **header["architecture"], **preparation, **known)
     with torch.random.fork_rng(devices=[]):
         model = inference_copy(replace(settings, identities=[0]).build(), header["parts"])
     load_strictly(model, state, path)

@@ -28,7 +28,7 @@ def export_onnx(embedder: Embedder, path: StrPath) -> None:
         >>> export_onnx(Embedder(CRI(10, "resnet18"), (64, 32)), "model.onnx")
     """
     require("onnxscript", "export")
-    header = _header(embedder)
+    header = json.dumps(_header(embedder))
     images = torch.zeros(2, *embedder.image_size, 3, dtype=torch.uint8)
     program = torch.onnx.export(
         _FromPixels(embedder).eval(),
@@ -50,30 +50,31 @@ def export_safetensors(embedder: Embedder, path: StrPath) -> None:
     """Write the weights without the shape stream, classifiers or training identities.
 
     :func:`~vireid.embedding.load_embedder` opens the file, with the same fingerprint, if the
-    embedder came from a run. The metadata is that of :func:`export_onnx`.
+    embedder came from a run. The metadata is that of :func:`export_onnx`, and digests of the
+    training pictures, by which scoring refuses their people.
 
     Example:
         >>> from vireid.embedding import Embedder
         >>> from vireid.models import CRI
         >>> export_safetensors(Embedder(CRI(10, "resnet18"), (64, 32)), "model.safetensors")
     """
+    header = _header(embedder) | {"marks": sorted(embedder.trained_on.known_marks)}
     state = {name: tensor.contiguous() for name, tensor in embedder.model.state_dict().items()}
-    content = require("safetensors.torch", "export").save(state, {"vireid": _header(embedder)})
+    content = require("safetensors.torch", "export").save(state, {"vireid": json.dumps(header)})
     with atomic_write(path) as file:
         file.write(content)
 
 
-def _header(embedder: Embedder) -> str:
+def _header(embedder: Embedder) -> dict[str, Any]:
     if not isinstance(embedder, Embedder):
         raise TypeError(f"embedder must be an Embedder, got {type(embedder).__name__}")
     if "shape" in embedder.model.parts:
         raise ValueError("embedder uses the shape branch, which is for training and not exported")
     settings, names = embedder.settings, ("model", "backbone", "ablation")
-    header: dict[str, Any] = {
+    return {
         "version": WEIGHTS_FORMAT_VERSION,
         "architecture": settings and {name: getattr(settings, name) for name in names},
-        "trained_on": settings
-        and {name: settings.recipe.get(name) for name in ("dataset", "split")},
+        "trained_on": {"dataset": embedder.trained_on.dataset, "split": embedder.trained_on.split},
         "parts": embedder.model.parts,
         "fingerprint": embedder.fingerprint,
         "image_size": embedder.image_size,
@@ -83,7 +84,6 @@ def _header(embedder: Embedder) -> str:
         "deviation": DEVIATION,
         "flip": embedder.flip,
     }
-    return json.dumps(header)
 
 
 class _FromPixels(nn.Module):

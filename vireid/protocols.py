@@ -9,23 +9,30 @@ from typing import Any
 
 import numpy as np
 
+from vireid._benchmarks import (
+    BENCHMARKS,
+    MODALITIES,
+    OPTIONS,
+    RULES,
+    SYSU_GALLERY_CAMERAS,
+    SYSU_INFRARED_CAMERAS,
+    Benchmark,
+)
 from vireid._checks import check_choice
 from vireid._files import StrPath
-from vireid._labels import (
-    MODALITIES,
-    RULES,
-    SYSU_INFRARED_CAMERAS,
-    as_modalities,
-    as_sysu_cameras,
-    as_whole_numbers,
-)
+from vireid._labels import as_modalities, as_sysu_cameras, as_whole_numbers
 from vireid._matlab import read_mat
 
-__all__ = ["Protocol", "cross_modal_protocol", "llcm_protocol", "sysu_protocol"]
+__all__ = [
+    "BENCHMARKS",
+    "Benchmark",
+    "Protocol",
+    "cross_modal_protocol",
+    "llcm_protocol",
+    "sysu_protocol",
+]
 
 TRIALS = 10
-SYSU_GALLERY_CAMERAS = {"all": (1, 2, 4, 5), "indoor": (1, 2)}
-LLCM_VARIANTS = ("original", "deen", "idkl")
 
 Folders = dict[tuple[int, int], list[int]]
 
@@ -42,6 +49,7 @@ class Protocol:
         use_cameras: If false, the rule excludes no gallery item.
         transposed: If true, each of ``galleries`` searches ``query`` instead. Only LLCM's
             ``"deen"`` variant does that.
+        identities: Those of the set that it was chosen for, by which other features are refused.
 
     Example:
         >>> protocol = Protocol("standard", [0], ([1, 2], [1, 3]))
@@ -55,6 +63,7 @@ class Protocol:
     settings: dict[str, Any] = field(default_factory=dict)
     use_cameras: bool = True
     transposed: bool = False
+    identities: np.ndarray | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("rule", self.rule, RULES)
@@ -97,9 +106,7 @@ def sysu_protocol(
         >>> protocol.query, protocol.galleries[0], len(protocol.galleries)
         (array([3]), array([1, 2]), 10)
     """
-    check_choice("mode", mode, SYSU_GALLERY_CAMERAS)
-    check_choice("shots", shots, (1, 10))
-    check_choice("convention", convention, (None, "seeded", "official"))
+    _check_options(mode=mode, shots=shots, convention=convention or "seeded")
     shots = int(shots)
     convention = convention or ("seeded" if shots == 1 else "official")
     if convention == "seeded" and shots != 1:
@@ -141,7 +148,7 @@ def llcm_protocol(
         >>> protocol.query, protocol.galleries[0]
         (array([0]), array([2]))
     """
-    check_choice("variant", variant, LLCM_VARIANTS)
+    _check_options(variant=variant)
     whole = cross_modal_protocol(modalities, query=query, dataset="llcm", variant=variant)
     (others,) = whole.galleries
     pool = _folders(identities, cameras, others, len(whole.query) + len(others))
@@ -178,6 +185,11 @@ def cross_modal_protocol(
         )
     rows, others = np.flatnonzero(is_query), np.flatnonzero(~is_query)
     return Protocol("standard", rows, (others,), {**settings, "query": query}, use_cameras)
+
+
+def _check_options(**options: Any) -> None:
+    for name, value in options.items():
+        check_choice(name, value, OPTIONS[name][0])
 
 
 def _as_rows(name: str, values: Any) -> np.ndarray:

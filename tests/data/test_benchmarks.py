@@ -289,3 +289,27 @@ def test_datasets_reach_spawned_workers(stock):
     for dataset, (train, test, protocol) in zip(datasets, returned, strict=True):
         assert (train, test) == (dataset.train, dataset.test)
         assert picked(dataset, protocol()) == picked(dataset, dataset.protocol())
+
+
+def test_vcm_with_an_emptied_train_folder_left_over(tmp_path):
+    images, _ = trees.write_vcm(tmp_path)
+    expected = read_vcm(images)
+    for leftover in ("Train", "Test"):
+        (images / leftover).mkdir()
+    found = read_vcm(images)
+    assert (found.train, found.test) == (expected.train, expected.test)
+
+
+@pytest.mark.parametrize("keeps_lists", [True, False])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_download_of_the_test_set_alone_is_read(tmp_path, name, keeps_lists):
+    arrangement = [("Train/", "Test/")] * (name == "vcm")
+    images, _ = getattr(trees, f"write_{name}")(tmp_path, *arrangement)
+    whole = READERS[name](images)
+    for path in (path for record in whole.train for path in record.paths):
+        path.unlink()
+    shutil.rmtree(images / "Train", ignore_errors=True)
+    for path in [] if keeps_lists else [*images.rglob("*train*.txt"), *images.rglob("val_id.txt")]:
+        path.unlink()
+    found = READERS[name](images)
+    assert (found.train, picked(found, found.protocol())) == ([], picked(whole, whole.protocol()))

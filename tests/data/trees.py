@@ -144,3 +144,13 @@ def write_folder(folder, pattern="{modality}/{identity}/{number}.jpg"):
                 name = pattern.format(modality=modality, identity=identity, number=number)
                 add(folder, name, seed, modality == "infrared")
     return both(folder)
+
+
+def write_site(folder, people=range(1, 13), pattern="{modality}/{identity}/{number}.jpg", site=0):
+    """Numbered people with two images in each modality. Each ``site`` has its own people."""
+    for identity in people:
+        for modality in ("visible", "infrared"):
+            for number in range(2):
+                name = pattern.format(modality=modality, identity=identity, number=number)
+                add(folder, name, 1000 * site + identity, modality == "infrared")
+    return both(folder)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.evaluation.sets import people
-from vireid.evaluation import Report, load_report, score, summarize
+from vireid.evaluation import Report, load_report, save_reports, score, summarize
 from vireid.metrics import Scores
 
 STORED = Path(__file__).parents[1] / "fixtures/report-v1.json"
@@ -102,3 +102,21 @@ def test_several_rerankers_are_saved_opened_and_summarized(tmp_path):
     assert len(summary.to_dict()["also_reranked"]) == 2
     with pytest.raises(ValueError, match="agree on also_rerank"):
         summarize([reports[0], score(people("vcm", 1), rerank=names[:2])])
+
+
+def test_a_file_of_several_reports_opens(tmp_path):
+    reports = [run(0.1, query="visible"), run(0.2, query="visible")]
+    save_reports(tmp_path / "all.json", reports, [summarize(reports)])
+    assert [r.to_dict() for r in load_report(tmp_path / "all.json")] == [
+        r.to_dict() for r in reports
+    ]
+
+
+def test_without_replace_no_score_is_lost(tmp_path):
+    file, items = tmp_path / "report.json", people("vcm")
+    for rerank in ("gnn", None):
+        save_reports(file, [score(items, rerank=rerank)], replace=False)
+        assert list(load_report(file).rows) == ["cosine", "gnn"]
+    save_reports(file, [score(items, rerank="hhcr")], replace=False)
+    kept = {path.name: list(load_report(path).rows)[1] for path in tmp_path.iterdir()}
+    assert kept == {"report.1.json": "gnn", "report.json": "hhcr"}

@@ -17,6 +17,8 @@ from tests.metrics.oracle import CONTAINERS, flat
 from tests.rerank.cases import NEED_CAMERAS
 from vireid import rerank
 from vireid.evaluation import choose_protocol, score
+from vireid.features import FeatureSet
+from vireid.metrics import evaluate
 from vireid.protocols import Protocol
 
 OTHER = {"visible": "infrared", "infrared": "visible"}
@@ -225,3 +227,63 @@ def test_any_container_under_autocast(container, tmp_path):
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(people("vcm"))
+
+
+@pytest.mark.parametrize("name", ["sysu_like_campus", "llcm2", "regdb-night", "my folder"])
+def test_only_a_whole_name_selects_a_benchmark(name):
+    items = replace(people("sysu"), dataset=name)
+    trials = [(rows_of(items, "infrared"), rows_of(items, "visible"))]
+    report = score(items)
+    np.testing.assert_allclose(flat(report.plain), plain_mean(items, trials, "standard"))
+    assert (report.settings["dataset"], report.settings["rule"]) == (name, "standard")
+
+
+@pytest.mark.parametrize("spell", [int, float, "cam{}".format, lambda camera: camera - 1])
+@pytest.mark.parametrize(
+    ("query", "gallery", "rule"),
+    [
+        ([3, 6], [1, 2, 4, 5], "sysu"),
+        ([3, 6], [1, 2], "sysu"),
+        ([1, 2, 4, 5, 6, 7, 8, 9], range(1, 10), "llcm"),
+    ],
+)
+def test_evaluate_wants_a_rule_for_a_benchmarks_cameras(query, gallery, rule, spell):
+    labels = np.arange(len(query)), np.arange(len(gallery))[::-1]
+    cameras = [list(map(spell, side)) for side in (query, gallery)]
+    distances = np.ones((len(query), len(gallery)))
+    with pytest.raises(ValueError, match=f"set protocol to '{rule}'"):
+        evaluate(distances, *labels, *cameras)
+    assert evaluate(distances, *labels, *cameras, protocol="standard").scored
+
+
+def test_a_large_set_is_scored_in_blocks(monkeypatch):
+    items, largest, product = people("vcm"), [], torch.mm
+
+    def measured(left, right, **options):
+        largest.append(len(left) * right.shape[1])
+        return product(left, right, **options)
+
+    whole = flat(score(items).plain)
+    monkeypatch.setattr("vireid.evaluation._score.BLOCK_ELEMENTS", 600, raising=False)
+    monkeypatch.setattr(torch, "mm", measured)
+    np.testing.assert_allclose(flat(score(items).plain), whole)
+    assert len(largest) > 3 and max(largest) <= 600
+
+
+def test_scores_that_would_mean_nothing_are_refused():
+    one = FeatureSet(np.eye(2), ["ann", "ann"], modalities=["infrared", "visible"])
+    with pytest.raises(ValueError, match="at least two people, got only 'ann'"):
+        score(one)
+    two = FeatureSet(np.eye(2), ["ann", "bob"])
+    with pytest.raises(ValueError, match="would find itself"):
+        score(two, Protocol("standard", [0], ([0, 1],)))
+
+
+def test_a_protocol_refuses_features_that_it_was_not_chosen_for():
+    items = people("vcm")
+    protocol, rows = choose_protocol(items), np.arange(len(items))
+    for other in (items[np.r_[rows, rows]], items[np.roll(rows, 5)]):
+        with pytest.raises(ValueError, match="other items or in another order"):
+            score(other, protocol)
+    renamed = replace(items, identities=items.identities.astype(str))
+    assert score(renamed, protocol).plain.mean_ap == score(items).plain.mean_ap

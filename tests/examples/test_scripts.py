@@ -1,3 +1,5 @@
+import ast
+import importlib
 import re
 import runpy
 import sys
@@ -46,7 +48,7 @@ def test_feature_file(run_script):
 
 @pytest.mark.usefixtures("narrow_backbones")
 def test_the_journey_from_own_pictures_to_an_exported_model(run_script, tmp_path):
-    images, shapes = trees.write_folder(tmp_path / "people")
+    images, shapes = trees.write_site(tmp_path / "people")
     picture = next(path for path in images.rglob("*.*") if "infrared" in path.parts)
     assert "Held out" in run_script("own_dataset", images, "--shapes", shapes)
     data = ["--dataset=folder", f"--root={images}", f"--shapes={shapes}"]
@@ -58,3 +60,17 @@ def test_the_journey_from_own_pictures_to_an_exported_model(run_script, tmp_path
     run_script("pictures", "run", "features.npz")
     assert len([Image.open(path).verify() for path in Path("pictures").iterdir()]) == 4
     assert float(run_script("export", "run", picture).split()[-1]) < 1e-4
+
+
+@pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+def test_a_script_imports_public_names_and_no_other_script(script):
+    siblings = {path.stem for path in EXAMPLES.glob("*.py")}
+    for node in ast.walk(ast.parse(script.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            assert not siblings & {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert node.module not in siblings
+            if node.module.startswith("vireid"):
+                assert node.module.count(".") == 1 and "._" not in node.module
+                public = importlib.import_module(node.module).__all__
+                assert {alias.name for alias in node.names} <= set(public)

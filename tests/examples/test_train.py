@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,17 +19,20 @@ from vireid.embedding import load_embedder
 from vireid.evaluation import load_report, score
 from vireid.export import export_safetensors
 from vireid.features import load_features
-from vireid.training import Run, TrainingError
+from vireid.search import Gallery
+from vireid.training import Run, Trainer, TrainingError
 
 pytestmark = pytest.mark.usefixtures("narrow_backbones")
 ROOT = Path(__file__).parents[2]
 SMALL = ["--weights=none", "--image-size", "32", "16"]
-SMALL += ["--identities=2", "--instances=2", "--steps-per-epoch=2"]
+SMALL += ["--identities=2", "--instances=2", "--steps-per-epoch=2", "--warmup=1"]
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="exact only on the CPU")
 
 
 def flags_for(folder, dataset="sysu", epochs=1):
-    images, shapes = getattr(trees, f"write_{dataset}")(folder / "my data")
+    images, shapes = getattr(trees, f"write_{dataset.replace('folder', 'site')}")(
+        folder / "my data"
+    )
     data = ["--dataset", dataset, "--root", str(images), "--shapes", str(shapes)]
     return [*SMALL, *data, "--epochs", str(epochs)]
 
@@ -70,24 +74,114 @@ def test_each_layout_trains_and_evaluates(tmp_path, dataset, model):
 
 def test_the_defaults_are_the_papers():
     names = ("image_size", "identities", "instances", "epochs", "warmup", "milestones", "rate")
-    scrl, cri = train.parse([]), train.parse(["--model", "cri"])
-    assert [getattr(scrl, name) for name in names] == [[384, 144], 8, 4, 120, 10, [40, 60], 3.5e-4]
-    assert [getattr(cri, name) for name in names] == [[288, 144], 10, 4, 160, 10, [80, 120], 3.5e-4]
-    assert scrl.weights == "timm/resnet50.tv_in1k" and train.parse(["--dataset=vcm"]).instances == 2
+    scrl, cri = train.paper_recipe({}), train.paper_recipe({"model": "cri"})
+    assert [scrl[name] for name in names] == [[384, 144], 8, 4, 120, 10, [40, 60], 3.5e-4]
+    assert [cri[name] for name in names] == [[288, 144], 10, 4, 160, 10, [80, 120], 3.5e-4]
+    assert scrl["weights"] == "timm/resnet50.tv_in1k"
+    assert train.paper_recipe({"dataset": "vcm"})["instances"] == 2
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--warmup=-1"], "--warmup must be at least 0"),
-        (["--identities=1"], "--identities must be at least 2"),
+        (["--warmup=-1"], "warmup must be at least 0"),
+        (["--identities=1"], "identities must be at least 2"),
         (["--resume", "--output=mistyped"], "holds no run to resume"),
+        (["--epochs=5", "--warmup=10"], "warmup must be at most 5"),
+        (["--milestones", "2", "--warmup=10"], "warmup must be at most 2"),
+        (["--test-fraction=0.5"], "test_fraction is for the dataset 'folder'"),
     ],
 )
-def test_bad_flags_are_refused_at_once(flags, message, capsys):
+def test_bad_flags_are_refused_at_once(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((ValueError, FileNotFoundError), match=message):
+        train.main(flags)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_short_run_reaches_the_full_rate(tmp_path):
+    flags = [flag for flag in flags_for(tmp_path, epochs=5) if flag != "--warmup=1"]
+    with pytest.warns(UserWarning, match="warmup is shortened"):
+        train.main([*flags, "--model=cri", "--output", str(tmp_path / "run")])
+    rates = EventAccumulator(f"{tmp_path}/run/tensorboard").Reload().Scalars("rate")
+    assert [rate.value for rate in rates] == pytest.approx([1.75e-4] + [3.5e-4] * 4)
+
+
+def test_a_log_file_in_the_folder_stops_nothing(tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/train.log").write_text("started")
+    train.main([*flags_for(tmp_path), "--cache-gb=0", "--output", f"{tmp_path}/run", "--resume"])
+    assert Run.open(tmp_path / "run").epoch == 1
+
+
+def test_runs_started_in_the_same_second_get_their_own_folders(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("time.strftime", lambda *_: "now")
+    for _ in "ab":
+        train.main([*flags_for(tmp_path), "--model=cri"])
+    assert len(list(Path("runs").glob("*/checkpoint.pt"))) == 2
+
+
+def test_a_second_process_is_refused_while_the_first_trains(tmp_path, monkeypatch):
+    flags, second, step = [*flags_for(tmp_path), "--output", f"{tmp_path}/run"], [], Trainer.step
+
+    def interrupted(*arguments):
+        second[:] = second or [in_own_process(*flags, "--resume")]
+        step(*arguments)
+
+    monkeypatch.setattr(Trainer, "step", interrupted)
+    train.main(flags)
+    assert second[0].returncode and "another process is training" in second[0].stderr
+
+
+def test_resuming_keeps_earlier_scores(tmp_path):
+    run = str(tmp_path / "run")
+    train.main([*flags_for(tmp_path), "--output", run])
+    evaluate.main([run, "--rerank=hhcr", "--json", f"{run}/report.json"])
+    before = Path(run, "report.json").read_bytes()
+    train.main(["--output", run, "--resume"])
+    assert Path(run, "report.json").read_bytes() == before
+    train.main(["--output", run, "--resume", "--epochs=2"])
+    assert Path(run, "report.1.json").read_bytes() == before
+    assert load_report(f"{run}/report.json").settings["epochs_trained"] == 2
+
+
+def test_outputs_replace_only_their_own_kind(tmp_path):
+    run, gallery, other = str(tmp_path / "run"), tmp_path / "gallery.npz", tmp_path / "config.json"
+    train.main([*flags_for(tmp_path), "--output", run])
+    for _ in "ab":
+        evaluate.main([run, "--features", f"{run}/features.npz", "--json", f"{run}/scores.json"])
+    Gallery.load(f"{run}/features.npz").save(gallery)
+    other.write_text('{"mine": 1}')
+    before = gallery.read_bytes()
+    with pytest.raises(FileExistsError, match="would be overwritten"):
+        evaluate.main([run, "--features", str(gallery)])
     with pytest.raises(SystemExit):
-        train.parse(flags)
-    assert message in capsys.readouterr().err
+        evaluate.main([run, "--json", str(other)])
+    assert (gallery.read_bytes(), other.read_text()) == (before, '{"mine": 1}')
+
+
+def test_a_run_keeps_its_people_and_its_dataset(tmp_path):
+    run = str(tmp_path / "run")
+    train.main([*flags_for(tmp_path, "folder"), "--test-fraction=0.5", "--output", run])
+    people = Run.open(run).settings.identities
+    trees.write_site(tmp_path / "my data", range(13, 21))
+    report = train.main(["--output", run, "--resume", "--epochs=2"])
+    assert Run.open(run).settings.identities == people and 4 < len(people) < 8
+    assert report.settings["queries"] == [2 * (20 - len(people))]
+    images, shapes = trees.write_site(tmp_path / "elsewhere", site=1)
+    with pytest.raises(ValueError, match="none of its pictures"):
+        train.main(["--output", run, "--resume", f"--root={images}", f"--shapes={shapes}"])
+
+
+def test_a_test_set_that_cannot_be_scored_is_refused_before_training(tmp_path):
+    flags = [*flags_for(tmp_path, "folder"), "--output", str(tmp_path / "run")]
+    with pytest.raises(ValueError, match=r"at least two test people.*fraction of") as caught:
+        train.main([*flags, "--test-fraction=0.05"])
+    assert not (tmp_path / "run/checkpoint.pt").exists()
+    advised = re.search(r"fraction of ([\d.]+)", str(caught.value))[1]
+    assert train.main([*flags, "--test-fraction", advised]).settings["queries"] == [4]
+    assert train.main([*flags, "--test-fraction=0", "--output", f"{tmp_path}/all"]) is None
 
 
 @on_cpu
@@ -105,15 +199,14 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, interruption):
     assert not list(Path(cut).glob("*.partial"))
 
 
-def test_a_run_is_never_overwritten_or_resumed_as_something_else(tmp_path, capsys):
+def test_a_run_is_never_overwritten_or_resumed_as_something_else(tmp_path):
     flags = [*flags_for(tmp_path), "--output", str(tmp_path / "run")]
     train.main(flags)
     before = (tmp_path / "run/checkpoint.pt").read_bytes()
     with pytest.raises(FileExistsError, match="never overwrites"):
         train.main(flags)
-    with pytest.raises(SystemExit):
+    with pytest.raises(ValueError, match="seed 0, so it cannot resume with 5"):
         train.main([*flags, "--resume", "--seed", "5"])
-    assert "seed 0, so it cannot resume with 5" in capsys.readouterr().err
     assert (tmp_path / "run/checkpoint.pt").read_bytes() == before
 
 
@@ -136,13 +229,13 @@ def test_evaluation_refuses_what_it_cannot_honestly_score(tmp_path):
     with pytest.raises(ValueError, match=r"trained on \d test identities"):
         evaluate.main([run, "--root", str(other.parent)])
     export_safetensors(load_embedder(run), f"{run}/model.safetensors")
-    with pytest.raises(ValueError, match="trained on split 1"):
+    with pytest.raises(ValueError, match=r"trained on \d test identities"):
         evaluate.main(
             [f"{run}/model.safetensors", "--root", f"{tmp_path}/my data/images", "--split=2"]
         )
     with pytest.raises(ValueError, match="one model"):
         evaluate.main([run, run])
-    with pytest.raises(ValueError, match="--mode does not apply to regdb"):
+    with pytest.raises(ValueError, match="mode cannot be set for RegDB"):
         evaluate.main([run, "--mode", "indoor"])
 
 

@@ -6,6 +6,7 @@ from torch import nn
 from torchvision.models import resnet50
 
 from tests.models.small import as_if_trained
+from vireid.embedding import load_embedder
 from vireid.models import load_agw
 
 
@@ -60,6 +61,8 @@ def test_a_checkpoint_embeds_as_its_own_network_does(tmp_path, with_blocks):
     got = load_agw(tmp_path / "sysu_best.t").embed(images, torch.tensor([True, False]))
     expected = map(their_embedding, [network] * 2, images, ("thermal", "visible"))
     torch.testing.assert_close(got, torch.cat(list(expected)), atol=1e-5, rtol=0)
+    renamed = (tmp_path / "sysu_best.t").rename(tmp_path / "agw.pt")
+    assert load_embedder(renamed).image_size == (288, 144)
 
 
 def test_pickled_code_is_not_run(tmp_path):

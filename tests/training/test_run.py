@@ -44,13 +44,13 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, trainer, monkeypatch):
     with pytest.raises(OSError, match=r"No space.*checkpoint\.pt"):
         run.save(trainer, 2)
     assert Run.open(tmp_path).epoch == run.epoch == 1
-    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint.pt"]
+    assert {path.name for path in tmp_path.iterdir()} - {".lock"} == {"checkpoint.pt"}
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.update(version=2), "version 1, got 2"),
+        (lambda state: state.update(version=3), "version up to 2, got 3"),
         (lambda state: state.pop("optimizer"), "lacks.*optimizer"),
         (lambda state: state["model"].pop("afe.fuse.key.weight"), r"(?s)Missing.*afe\.fuse\.key"),
     ],
@@ -83,3 +83,15 @@ def test_a_model_that_would_reload_as_another_is_refused(tmp_path):
     model = ScRL(2, afe=partial(AFE, softmax=True))
     with pytest.raises(ValueError, match=r"another model.*afe"):
         Run.create(tmp_path, RunSettings([0, 1])).save(Trainer(model), 1)
+
+
+def test_the_second_of_two_writers_is_refused(tmp_path, trainer):
+    first, second = (Run.create(tmp_path, SETTINGS) for _ in "ab")
+    first.save(trainer, 1)
+    with pytest.raises(FileExistsError, match="another run"):
+        second.save(trainer, 2)
+    reopened = Run.open(tmp_path)
+    reopened.save(trainer, 3)
+    with pytest.raises(FileExistsError, match="another run"):
+        first.save(trainer, 2)
+    assert Run.open(tmp_path).epoch == 3

@@ -171,3 +171,11 @@ def test_the_real_compiler_gives_the_eager_gradients(device):
         moments = [state["exp_avg"].flatten() for state in trainer.optimizer.state.values()]
         gradients.append(torch.cat(moments))
     assert (gradients[1] - gradients[0]).norm() < 0.02 * gradients[0].norm()
+
+
+def test_only_the_shape_and_appearance_classifiers_get_the_doubled_rate():
+    model = ScRL(3, narrow_resnet())
+    usual, doubled = Trainer(model).optimizer.param_groups
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    assert [names[p].split(".")[1] for p in doubled["params"]] == ["appearance", "shape"]
+    assert doubled["lr"] == 2 * usual["lr"]

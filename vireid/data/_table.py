@@ -2,34 +2,51 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from vireid.data._layout import letters, part_of
 from vireid.data._lists import read_text
 
 HEADINGS = {
     "path": ("path", "file", "filename", "filepath", "image", "imagepath"),
     "identity": ("identity", "id", "person", "personid", "pid"),
     "modality": ("modality",),
-    "camera": ("camera", "cam", "cameraid", "camid"),
+    "camera": ("camera", "cam", "cameraid", "camid", "cameraname", "cameras", "cams", "camids"),
     "shape": ("shape", "shapemap", "shapepath", "mask", "maskpath"),
+    "split": ("split", "splits", "subset", "partition"),
 }
+SPLIT_FLAGS = ("train", "test", "query", "istrain", "istest", "isval", "isquery", "isgallery")
 REQUIRED = ("path", "identity", "modality")
 HEADER_SEARCH_ROWS = 50
 INVISIBLE = " \0\u200b\ufeff"  # pasted in with a name, these would make a second person of it
 
 
-def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+def read_table(path: Path) -> list[tuple[int, dict[str, str]]]:
     """Each row's line number and its cells by column; an optional cell may be empty."""
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text)
+    rows = list(_body(path, text, delimiter, header_line, header))
     columns = _columns(header)
+    if "split" not in columns and (stating := _split_columns(path, header, rows, columns)):
+        columns["split"] = stating
     for column, places in columns.items():
         if len(places) > 1:
             names = " and ".join(repr(header[place]) for place in places)
             raise ValueError(f"{path}, line {header_line}: {names} both name the {column} column")
+    table = []
+    for line, cells in rows:
+        row = dict.fromkeys(HEADINGS, "") | {c: cells[at] for c, (at,) in columns.items()}
+        if empty := [column for column in REQUIRED if not row[column]]:
+            raise ValueError(f"{path}, line {line}: the {empty[0]} cell is empty")
+        table.append((line, row))
+    return table
+
+
+def _body(
+    path: Path, text: str, delimiter: str, header_line: int, header: list[str]
+) -> Iterator[tuple[int, list[str]]]:
     width = max(place for place, cell in enumerate(header, 1) if cell)
     line = header_line
     try:
@@ -42,13 +59,25 @@ def read_table(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
                     f"{path}, line {line}: expected {len(header)} cells, got {len(cells)}; "
                     f"put quotes around a cell that holds {delimiter!r}"
                 )
-            cells += [""] * len(header)
-            row = dict.fromkeys(HEADINGS, "") | {c: cells[at] for c, (at,) in columns.items()}
-            if empty := [column for column in REQUIRED if not row[column]]:
-                raise ValueError(f"{path}, line {line}: the {empty[0]} cell is empty")
-            yield line, row
+            yield line, cells + [""] * len(header)
     except csv.Error as error:
         raise ValueError(f"{path}, after line {line}: malformed quotes ({error})") from error
+
+
+def _split_columns(
+    path: Path, header: list[str], rows: list[tuple[int, list[str]]], known: dict[str, list[int]]
+) -> list[int]:
+    """The columns that state a split under another heading, by what they hold."""
+    found = []
+    for at in sorted(set(range(len(header))).difference(*known.values())):
+        if letters(header[at]) in SPLIT_FLAGS:
+            raise ValueError(
+                f"{path}: the column {header[at]!r} seems to state a split; "
+                "name it 'split', and fill it with train, val, test, query or gallery"
+            )
+        if 2 * sum(bool(part_of(cells[at])) for _, cells in rows) > len(rows):
+            found.append(at)
+    return found
 
 
 def _rows(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:
@@ -58,7 +87,7 @@ def _rows(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[s
 
 def _columns(header: list[str]) -> dict[str, list[int]]:
     """Where each known column is. Its own name outranks its synonyms."""
-    words = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header]
+    words = list(map(letters, header))
     columns = {}
     for column, synonyms in HEADINGS.items():
         accepted = (column,) if column in words else synonyms

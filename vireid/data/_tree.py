@@ -1,15 +1,26 @@
 """Finding a dataset's images and shape maps, with one listing per folder and no stat per file."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
+from typing import Any
+
+from PIL import Image
 
 from vireid._files import StrPath
-from vireid.data.records import Dataset, Label, Modality, Record
-from vireid.protocols import Protocol
+from vireid.data.dataset import Dataset, assemble
+from vireid.data.records import Label, Modality, Record
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm"),
+    *(".jfif", ".jpe", ".pjpeg", ".gif", ".avif", ".jp2", ".pnm"),
+    # Pillow reads these only with a plug-in. Listed, they fail by name and do not vanish.
+    *(".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw"),
+)
 SHAPE_SUFFIXES = (".png", ".npy", *IMAGE_SUFFIXES[1:])  # in order of preference
+SYSTEM_FILES = ("thumbs.db", "desktop.ini")
 SYSTEM_FOLDERS = ("__MACOSX", "@eaDir")
 
 
@@ -37,9 +48,9 @@ def existing_folder(name: str, folder: StrPath) -> Path:
     return path
 
 
-def list_folder(folder: Path) -> tuple[list[str], list[str]]:
-    """Sorted names of the subfolders and of the images in ``folder``, hidden ones left out."""
-    folders, images = [], []
+def list_folder(folder: Path) -> tuple[list[str], list[str], list[str]]:
+    """Sorted names of the subfolders, images and other files in ``folder``, less hidden ones."""
+    folders, images, others = [], [], []
     with os.scandir(folder) as entries:
         for entry in entries:
             if entry.name.startswith(".") or entry.name in SYSTEM_FOLDERS:
@@ -48,18 +59,40 @@ def list_folder(folder: Path) -> tuple[list[str], list[str]]:
                 folders.append(entry.name)
             elif entry.name.lower().endswith(IMAGE_SUFFIXES):
                 images.append(entry.name)
-    return sorted(folders), sorted(images)
+            elif entry.name.lower() not in SYSTEM_FILES:
+                others.append(entry.name)
+    return sorted(folders), sorted(images), sorted(others)
 
 
-def walk_images(folder: Path, skip: Sequence[Path] = ()) -> Iterator[tuple[Path, list[str]]]:
-    """Each folder that holds images, with their names. Links are followed, but not in circles."""
+def walk_images(
+    folder: Path, skip: Sequence[Path] = (), ignored: list[Path] | None = None
+) -> Iterator[tuple[Path, list[str]]]:
+    """Each folder that holds images, with their names. Links are followed, but not in circles.
+
+    A file with an unknown suffix is judged by its content; if it is no image, it joins ``ignored``.
+    """
     real = folder.resolve()
     if real not in skip:
-        subfolders, images = list_folder(folder)
+        subfolders, images, others = list_folder(folder)
+        for name in others:
+            if _is_image(folder / name):
+                images.append(name)
+            elif ignored is not None:
+                ignored.append(folder / name)
         if images:
-            yield folder, images
+            yield folder, sorted(images)
         for name in subfolders:
-            yield from walk_images(folder / name, (*skip, real))
+            yield from walk_images(folder / name, (*skip, real), ignored)
+
+
+def _is_image(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with Image.open(path, formats=("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")):
+            return True
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def some(items: Sequence[object], limit: int = 5) -> str:
@@ -79,6 +112,7 @@ class Tree:
         self._listings: dict[Path, dict[str, Path]] = {}
         self._shape_folders: dict[Path, Path] = {}
         self.absent: set[Path] = set()
+        self.ignored: list[Path] = []
 
     def find(self, folder: Path, name: str) -> Path:
         """The file ``name`` in ``folder``, noted if it is absent."""
@@ -108,26 +142,37 @@ class Tree:
         return Record(paths, identity, modality, camera, shape_paths)
 
     def dataset(
-        self, name: str, train: list[Record], test: list[Record], protocol: Callable[..., Protocol]
+        self,
+        name: str,
+        parts: dict[str, list[Record]],
+        settings: dict[str, Any],
+        *,
+        root: Path | None = None,
+        stated: bool = True,
     ) -> Dataset:
         """The finished dataset, unless it leaks identities or lacks files."""
-        if shared := sorted({r.identity for r in train} & {r.identity for r in test}):
-            raise ValueError(
-                f"{self.root}: training and test identities must differ, "
-                f"but both sets hold {some(shared)}"
-            )
+        root = root or self.root
+        for part in parts.keys() - {"train"} if self.absent else ():
+            parts[part] = [
+                r if self.absent.isdisjoint(r.shape_paths) else replace(r, shape_paths=())
+                for r in parts[part]
+            ]
+        dataset = assemble(name, root, parts, settings, stated=stated, ignored=self.ignored)
+        groups = {"training": dataset.train, "validation": dataset.val, "test": dataset.test}
+        people = {group: {r.identity for r in records} for group, records in groups.items()}
+        for first, second in combinations(people, 2):
+            if shared := sorted(people[first] & people[second]):
+                raise ValueError(
+                    f"{root}: {first} and {second} identities must differ, "
+                    f"but both sets hold {some(shared)}"
+                )
         if not self.absent:
-            return Dataset(name, train, test, protocol)
-        test = [
-            r
-            if self.absent.isdisjoint(r.shape_paths)
-            else Record(r.paths, r.identity, r.modality, r.camera)
-            for r in test
-        ]
-        dataset = Dataset(name, train, test, protocol)
+            return dataset
         missing = {
-            "images": [p for r in train + test for p in r.paths if p in self.absent],
-            "training shape maps": [p for r in train for p in r.shape_paths if p in self.absent],
+            "images": [p for r in dataset.records for p in r.paths if p in self.absent],
+            "training shape maps": [
+                p for r in dataset.train for p in r.shape_paths if p in self.absent
+            ],
         }
         faults = [f"Missing {kind}: {some(paths)}." for kind, paths in missing.items() if paths]
         if faults:
@@ -143,7 +188,7 @@ class Tree:
     def _shape(self, folder: Path, maps: dict[str, Path], image: str) -> Path:
         if path := maps.get(image + ".png"):  # tells a.jpg's map from a.tif's
             return path
-        stem = image.rpartition(".")[0]
+        stem = image.rpartition(".")[0] or image
         for suffix in SHAPE_SUFFIXES:
             if path := maps.get(stem + suffix):
                 return path

@@ -1,17 +1,17 @@
 """Readers for the four public benchmarks, as their owners distribute them."""
 
 import re
-from collections.abc import Iterable
-from functools import cache, partial
+from collections.abc import Iterable, Sequence
+from functools import cache
 from pathlib import Path
 
+from vireid._benchmarks import LLCM_CAMERAS, REGDB_SPLITS, SYSU_INFRARED_CAMERAS
 from vireid._checks import check_choice, check_count
 from vireid._files import StrPath
-from vireid._labels import SYSU_INFRARED_CAMERAS
 from vireid.data._lists import read_image_list, read_lines, read_numbers, read_rows
 from vireid.data._tree import Tree, existing_folder, list_folder, some
-from vireid.data.records import Dataset, Modality, Record
-from vireid.protocols import cross_modal_protocol, llcm_protocol, sysu_protocol
+from vireid.data.dataset import Dataset
+from vireid.data.records import Modality, Record
 
 __all__ = ["read_llcm", "read_regdb", "read_sysu", "read_vcm"]
 
@@ -52,15 +52,10 @@ def read_sysu(root: StrPath, shapes: StrPath | None = None) -> Dataset:
         )
         for number in range(1, 7)
     ]
-    train = _from_folders(tree, cameras, lists / "train_id.txt", lists / "val_id.txt")
-    test = _from_folders(tree, cameras, lists / "test_id.txt")
-    protocol = partial(
-        sysu_protocol,
-        [record.identity for record in test],
-        [record.camera for record in test],
-        permutations=lists / "rand_perm_cam.mat",
-    )
-    return tree.dataset("sysu", train, test, protocol)
+    training_lists = (lists / "train_id.txt", lists / "val_id.txt")
+    train = _from_folders(tree, cameras, training_lists, optional=True)
+    test = _from_folders(tree, cameras, [lists / "test_id.txt"])
+    return _dataset(tree, "sysu", train, test, permutations=str(lists / "rand_perm_cam.mat"))
 
 
 def read_regdb(root: StrPath, shapes: StrPath | None = None, *, split: int = 1) -> Dataset:
@@ -81,22 +76,14 @@ def read_regdb(root: StrPath, shapes: StrPath | None = None, *, split: int = 1) 
         ValueError: split must be one of 1, 2, 3, 4, 5, 6, 7, 8, 9, 10; got 11
     """
     check_count("split", split)
-    check_choice("split", split, range(1, 11))
+    check_choice("split", split, REGDB_SPLITS)
     tree = Tree(root, shapes)
     train, test = (
         _from_list(tree, f"{part}_visible_{split}.txt", "visible", camera=1)
         + _from_list(tree, f"{part}_thermal_{split}.txt", "infrared", camera=2)
         for part in ("train", "test")
     )
-    protocol = partial(
-        cross_modal_protocol,
-        [record.modality for record in test],
-        query="visible",
-        use_cameras=False,
-        dataset="regdb",
-        split=int(split),
-    )
-    return tree.dataset("regdb", train, test, protocol)
+    return _dataset(tree, "regdb", train, test, split=int(split))
 
 
 def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
@@ -123,17 +110,13 @@ def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
     for kind, modality in kinds.items():
         train += _from_list(tree, f"train_{kind}.txt", modality)
         parent = existing_folder(f"test_{kind}", tree.root / f"test_{kind}")
-        folders = ((parent / f"cam{number}", modality, number) for number in range(1, 10))
+        folders = (
+            (parent / f"cam{number}", modality, number) for number in LLCM_CAMERAS["visible"]
+        )
         cameras += [camera for camera in folders if camera[0].is_dir()]
         lost += _lost_test_images(tree, kind, modality)
-    test = _from_folders(tree, cameras, tree.root / "idx" / "test_id.txt") + lost
-    protocol = partial(
-        llcm_protocol,
-        [record.identity for record in test],
-        [record.camera for record in test],
-        [record.modality for record in test],
-    )
-    return tree.dataset("llcm", train, test, protocol)
+    test = _from_folders(tree, cameras, [tree.root / "idx" / "test_id.txt"]) + lost
+    return _dataset(tree, "llcm", train, test)
 
 
 def read_vcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
@@ -154,8 +137,9 @@ def read_vcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
     """
     tree = Tree(root, shapes)
     places = (tree.root / "info", tree.root / "data", tree.root)
-    lists = next((place for place in places if (place / "train_name.txt").exists()), places[0])
-    train, test = (_tracklets(tree, lists, part) for part in ("train", "test"))
+    lists = next((place for place in places if (place / "test_name.txt").exists()), places[0])
+    train = _tracklets(tree, lists, "train") if any(lists.glob("*train*.txt")) else []
+    test = _tracklets(tree, lists, "test")
     infrared = {row for row, record in enumerate(test, 1) if record.modality == "infrared"}
     if wrong := sorted(infrared ^ read_numbers(lists / "query_IDX.txt")):
         raise ValueError(
@@ -163,14 +147,28 @@ def read_vcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
             f"counting from 1; the two disagree on rows {some(wrong)}"
         )
     train, test = ([r for r in part if len(r.paths) >= VCM_MIN_FRAMES] for part in (train, test))
-    if not train or not test:
-        raise ValueError(f"{lists}: both sets need tracklets of at least {VCM_MIN_FRAMES} frames")
-    protocol = partial(cross_modal_protocol, [record.modality for record in test], dataset="vcm")
-    return tree.dataset("vcm", train, test, protocol)
+    if not test:
+        raise ValueError(
+            f"{lists}: the test set needs tracklets of {VCM_MIN_FRAMES} frames or more"
+        )
+    return _dataset(tree, "vcm", train, test)
 
 
-def _from_folders(tree: Tree, cameras: Iterable[Camera], *lists: Path) -> list[Record]:
+def _dataset(
+    tree: Tree, name: str, train: list[Record], test: list[Record], **settings: object
+) -> Dataset:
+    """A copy with no training picture at all is for evaluation; one that lacks some is broken."""
+    if all(record.paths[0] in tree.absent for record in train):
+        train = []
+    return tree.dataset(name, {"train": train, "test": test}, settings)
+
+
+def _from_folders(
+    tree: Tree, cameras: Iterable[Camera], lists: Sequence[Path], optional: bool = False
+) -> list[Record]:
     """The listed identities' images in ``camera/identity/``, by identity, camera and name."""
+    if optional and not any(map(Path.exists, lists)):
+        return []
     found: dict[int, list[Record]] = {
         identity: [] for identity in sorted(set().union(*map(read_numbers, lists)))
     }
@@ -178,10 +176,13 @@ def _from_folders(tree: Tree, cameras: Iterable[Camera], *lists: Path) -> list[R
         for name in list_folder(existing_folder(parent.name, parent))[0]:
             if name.isdecimal() and (identity := int(name)) in found:
                 folder = parent / name
+                _, images, others = list_folder(folder)
+                tree.ignored += [folder / other for other in others]
                 found[identity] += [
-                    tree.record(folder, [image], identity, modality, camera)
-                    for image in list_folder(folder)[1]
+                    tree.record(folder, [image], identity, modality, camera) for image in images
                 ]
+    if optional and not any(found.values()):
+        return []
     if absent := [f"{identity:04d}" for identity, records in found.items() if not records]:
         raise FileNotFoundError(
             f"no camera has a folder of images for identities {some(absent)}, "
@@ -194,6 +195,8 @@ def _from_list(
     tree: Tree, file: str, modality: Modality, camera: int | None = None
 ) -> list[Record]:
     """The images of a list in ``idx/``; without ``camera``, it is read from each file's name."""
+    if file.startswith("train") and not any(tree.root.glob("idx/train_*.txt")):
+        return []  # A copy for evaluation.
     locate = cache(tree.root.joinpath)
     records = []
     for folder, name, identity in read_image_list(tree.root / "idx" / file):
@@ -210,8 +213,8 @@ def _lost_test_images(tree: Tree, kind: str, modality: Modality) -> list[Record]
         return []
     listed = _from_list(tree, file, modality)
     parent = tree.root / f"test_{kind}"
-    unused = {None, 3} if kind == "nir" else {None}
-    for camera in sorted(f"cam{number}" for number in {r.camera for r in listed} - unused):
+    used = {record.camera for record in listed} & set(LLCM_CAMERAS[modality])
+    for camera in sorted(f"cam{number}" for number in used):
         existing_folder(camera, parent / camera)
     return [r for r in listed if r.paths[0] in tree.absent and r.paths[0].is_relative_to(parent)]
 
@@ -219,9 +222,11 @@ def _lost_test_images(tree: Tree, kind: str, modality: Modality) -> list[Record]
 def _tracklets(tree: Tree, lists: Path, part: str) -> list[Record]:
     """One record per row of a VCM track file; rows too short to be used get no frames."""
     name_file, track_file = lists / f"{part}_name.txt", lists / f"track_{part}_info.txt"
-    places = (tree.root / part.title(), tree.root / "data", tree.root)
-    locate = cache(next(place for place in places if place.is_dir()).joinpath)
     lines = read_lines(name_file)
+    # A download may leave an empty Train/ behind, so the people's folders decide.
+    people = {line[:4] for _, line in lines}
+    places = [tree.root / name for name in (part.title(), part, "data", "")]
+    locate = cache(max(places, key=lambda at: sum((at / p).is_dir() for p in people)).joinpath)
     records = []
     for number, row in read_rows(track_file):
         if len(row) != 5 or not 1 <= row[1] <= row[2] <= len(lines):

@@ -1,13 +1,15 @@
 """Checking every file of a dataset before training on it."""
 
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from vireid._extras import track
 from vireid.data._tree import some
+from vireid.data.dataset import Dataset
 from vireid.data.images import decode
-from vireid.data.records import Dataset, Record
+from vireid.data.records import Record, paired_people
 from vireid.data.shapes import load_shape
 
 __all__ = ["DatasetReport", "check_dataset"]
@@ -52,6 +54,7 @@ class DatasetReport:
             ``"missing shape maps"``, ``"unreadable shape maps"``, ``"blank shape maps"`` and, for
             gaps in a CSV file's shape column, ``"training images with no shape map listed"``.
         one_modality: Identities that were seen in one modality only.
+        ignored: Files in the tree that are not pictures, and so were not read.
     """
 
     name: str
@@ -59,6 +62,7 @@ class DatasetReport:
     published: dict[str, int]
     faults: dict[str, list[Path]]
     one_modality: list[int | str]
+    ignored: Sequence[Path] = ()
 
     @property
     def ok(self) -> bool:
@@ -66,17 +70,19 @@ class DatasetReport:
         return not any(self.faults.values())
 
     def __str__(self) -> str:
-        lines = [f"{self.name:<26}{'found':>9}{'published' if self.published else '':>11}".rstrip()]
+        lines = [f"{self.name:<28}{'found':>9}{'published' if self.published else '':>11}".rstrip()]
         for what, count in self.counts.items():
             expected = self.published.get(what)
             beside = "" if expected is None else f"{expected:>11,}"
-            lines.append(f"{what:<26}{count:>9,}{beside}")
+            lines.append(f"{what:<28}{count:>9,}{beside}")
         if any(self.counts[what] != count for what, count in self.published.items()):
             lines.append("The counts differ from the published ones.")
             if self.name == "vcm":
                 lines.append("Published counts include tracklets under 12 frames; these do not.")
         if self.one_modality:
             lines.append(f"Identities seen in one modality only: {some(self.one_modality, 20)}.")
+        if self.ignored:
+            lines.append(f"Files that were not read as pictures: {some(self.ignored, 20)}.")
         for fault, paths in self.faults.items():
             if paths:
                 lines += [f"{fault.capitalize()} ({len(paths):,}):", *(f"  {p}" for p in paths)]
@@ -102,7 +108,7 @@ def check_dataset(dataset: Dataset, *, progress: bool = False) -> DatasetReport:
         >>> report.ok, [path.name for path in report.faults["missing images"]]
         (False, ['gone.jpg'])
     """
-    records = dataset.train + dataset.test
+    records = dataset.records
     tasks = [records[at : at + RECORDS_PER_TASK] for at in range(0, len(records), RECORDS_PER_TASK)]
     faults: dict[str, list[Path]] = {fault: [] for fault in FAULTS}
     pool = ThreadPoolExecutor(4)
@@ -115,7 +121,8 @@ def check_dataset(dataset: Dataset, *, progress: bool = False) -> DatasetReport:
     if any(record.shape_paths for record in records):
         faults[FAULTS[-1]] = [r.paths[0] for r in dataset.train if not r.shape_paths]
     counts = {}
-    for part, group in (("training", dataset.train), ("test", dataset.test)):
+    validation = {"validation": dataset.val} if dataset.val else {}
+    for part, group in {"training": dataset.train, **validation, "test": dataset.test}.items():
         counts[f"{part} identities"] = len({record.identity for record in group})
         if dataset.name == "vcm":
             counts[f"{part} tracklets"] = len(group)
@@ -128,10 +135,9 @@ def check_dataset(dataset: Dataset, *, progress: bool = False) -> DatasetReport:
         counts["test images without a map"] = sum(
             len(record.paths) for record in dataset.test if not record.shape_paths
         )
-    visible = {record.identity for record in records if record.modality == "visible"}
-    infrared = {record.identity for record in records if record.modality == "infrared"}
+    unpaired = sorted({record.identity for record in records} - paired_people(records))
     published = dict(PUBLISHED.get(dataset.name, {}))
-    return DatasetReport(dataset.name, counts, published, faults, sorted(visible ^ infrared))
+    return DatasetReport(dataset.name, counts, published, faults, unpaired, dataset.ignored)
 
 
 def _inspect(records: list[Record]) -> list[tuple[str, Path]]:

@@ -1,36 +1,37 @@
 """Readers for your own pictures: a folder tree or a CSV file."""
 
-import hashlib
+import filecmp
 import os
-import re
 import unicodedata
+from collections import defaultdict
 from dataclasses import replace
-from functools import cache, partial
-from numbers import Real
 from pathlib import Path
 
-from vireid._checks import check_count
 from vireid._files import StrPath
+from vireid.data._layout import MODALITY_HELP, PART_WORDS, modality_of, part_of, read_layout
+from vireid.data._split import DEFAULT_TEST_FRACTION, check_split, place
 from vireid.data._table import read_table
 from vireid.data._tree import MissingFilesError, Tree, existing_folder, some, walk_images
-from vireid.data.records import Dataset, Modality, Record
-from vireid.protocols import cross_modal_protocol
+from vireid.data.dataset import Dataset
+from vireid.data.records import Record, paired_people
 
 __all__ = ["read_csv", "read_folder"]
 
-MODALITY_WORDS: dict[Modality, tuple[str, ...]] = {
-    "visible": ("visible", "vis", "rgb", "color", "colour"),
-    "infrared": ("infrared", "ir", "nir", "nearinfrared", "thermal", "tir", "swir", "mwir", "lwir"),
-}
-MODALITY_HELP = "; ".join(f"{kind}: {', '.join(words)}" for kind, words in MODALITY_WORDS.items())
+Stated = list[tuple[Record, str | None]]  # Each record, and the part that the user put it in.
 
 
 def read_folder(
-    root: StrPath, shapes: StrPath | None = None, *, test_fraction: float = 0.25, seed: int = 0
+    root: StrPath,
+    shapes: StrPath | None = None,
+    *,
+    test_fraction: float | None = None,
+    seed: int = 0,
 ) -> Dataset:
     """Read ``<modality>/<identity>/`` or ``<identity>/<modality>/`` folders, and split by identity.
 
     A further folder level, if there is one, names the camera. Identities and cameras are text.
+    A level of ``train``, ``val`` and ``test`` folders, or ``query`` and ``gallery``, states the
+    split. Otherwise each person's name decides their side, so nobody moves as others come and go.
     People seen in one modality only cannot teach a cross-modal match, so they join the test set.
 
     ``dataset.protocol(query="infrared")`` searches all visible test images with all infrared
@@ -40,57 +41,51 @@ def read_folder(
         root: The top of the tree. Modality folders are named ``visible``, ``rgb``, ``infrared``,
             ``ir``, ``nir``, ``thermal`` or the like, in any letter case.
         shapes: A folder of shape maps that mirrors ``root``.
-        test_fraction: The share of identities kept for testing. 0 trains on all; 1 tests on all.
-        seed: Picks the split, which depends on nothing else but the identities' names.
+        test_fraction: About what share of the people to test on; by default 0.25. 0 trains on all
+            and 1 tests on all. With a stated split, only 1 is accepted.
+        seed: Picks another split.
 
     Example:
         >>> from pathlib import Path
         >>> from PIL import Image
-        >>> for person in ("007", "Ana", "Bo", "Zoë"):
+        >>> for person in "12345678":
         ...     for modality in ("rgb", "thermal"):
         ...         Path("people", modality, person).mkdir(parents=True)
         ...         Image.new("RGB", (32, 64)).save(f"people/{modality}/{person}/1.jpg")
         >>> dataset = read_folder("people")
         >>> len(dataset.train), len(dataset.test)
-        (6, 2)
+        (12, 4)
     """
-    _check_split(test_fraction, seed)
+    check_split(test_fraction, seed)
     tree = Tree(root, shapes)
     skip = [path.resolve() for path in (tree.root / "shapes", tree.shapes) if path is not None]
-    found = [
-        (folder, folder.relative_to(tree.root).parts, names)
-        for folder, names in walk_images(tree.root, skip)
-        if folder != tree.root
-    ]
-    # A person may be called "Ir", so the level with more modality words decides.
-    level = max((0, 1), key=lambda at: sum(bool(_modality_at(parts, at)) for _, parts, _ in found))
-    records = []
-    for folder, parts, names in found:
-        modality = _modality_at(parts, level)
-        if modality is None:
-            raise ValueError(
-                f"{folder} holds images but does not fit <modality>/<identity>/ or "
-                f"<identity>/<modality>/ under {tree.root}. Modality words are {MODALITY_HELP}"
-            )
-        identity, camera = _label(parts[1 - level]), _label(parts[2]) if parts[2:] else None
-        records += [tree.record(folder, [name], identity, modality, camera) for name in names]
-    _refuse_shared_maps(records)
-    return _split(tree, tree.root, records, test_fraction, seed)
+    found = dict(walk_images(tree.root, skip, tree.ignored))
+    tree.ignored += [tree.root / name for name in found.pop(tree.root, ())]
+    stated: Stated = []
+    for (folder, names), at in zip(found.items(), read_layout(tree.root, list(found)), strict=True):
+        labels = _label(at.identity), at.modality, at.camera and _label(at.camera)
+        stated += [(tree.record(folder, [name], *labels), at.part) for name in names]
+    _refuse_shared_maps(stated)
+    return _split(tree, tree.root, stated, test_fraction, seed)
 
 
 def read_csv(
-    file: StrPath, shapes: StrPath | None = None, *, test_fraction: float = 0.25, seed: int = 0
+    file: StrPath,
+    shapes: StrPath | None = None,
+    *,
+    test_fraction: float | None = None,
+    seed: int = 0,
 ) -> Dataset:
     r"""Read a table of images, and split it by identity as :func:`read_folder` does.
 
     Args:
         file: UTF-8 text, separated by commas, semicolons or tabs, with the columns ``path``,
-            ``identity`` and ``modality``, and optionally ``camera`` and ``shape``. Relative paths
-            start at the file's folder.
+            ``identity`` and ``modality``, and optionally ``camera``, ``shape`` and ``split``.
+            Relative paths start at the file's folder.
         shapes: The folder where the ``shape`` column's paths start or, without that column,
             a folder of shape maps that mirrors the images' tree.
-        test_fraction: The share of identities kept for testing. 0 trains on all; 1 tests on all.
-        seed: Picks the split.
+        test_fraction: As for :func:`read_folder`.
+        seed: Likewise.
 
     Example:
         >>> from pathlib import Path
@@ -102,9 +97,9 @@ def read_csv(
         >>> [(r.identity, r.modality) for r in read_csv("people.csv", test_fraction=1).test]
         [('007', 'infrared'), ('007', 'visible')]
     """
-    _check_split(test_fraction, seed)
+    check_split(test_fraction, seed)
     table = Path(file).expanduser().absolute()
-    rows = list(read_table(table))
+    rows = read_table(table)
     if not rows:
         raise ValueError(f"{table} has a header but lists no images")
     home = table.parent.resolve()
@@ -115,17 +110,23 @@ def read_csv(
         tree = Tree(home, None)
     else:
         tree = Tree(_mirrored_folder(home, images, shape_folder), shape_folder)
-    records = []
+    has_split = any(row["split"] for _, row in rows)
+    stated: Stated = []
     first_lines: dict[Path, int] = {}
     unmapped: dict[Path, int] = {}
     for (line, row), image in zip(rows, images, strict=True):
         if first_lines.setdefault(image, line) != line:
             raise ValueError(f"{table}, line {line}: {image} is also on line {first_lines[image]}")
-        modality = _modality(row["modality"])
+        modality = modality_of(row["modality"])
         if modality is None:
             raise ValueError(
                 f"{table}, line {line}: unknown modality {row['modality']!r}. "
                 f"Modality words are {MODALITY_HELP}"
+            )
+        if has_split and not part_of(row["split"]):
+            raise ValueError(
+                f"{table}, line {line}: expected a split of {', '.join(PART_WORDS)}; "
+                f"got {row['split']!r}"
             )
         identity, camera = _label(row["identity"]), _label(row["camera"]) or None
         record = tree.record(image.parent, [image.name], identity, modality, camera)
@@ -134,24 +135,14 @@ def read_csv(
             record = replace(record, shape_paths=(tree.find(shape.parent, shape.name),))
         elif listed:
             unmapped[image] = line
-        records.append(record)
+        stated.append((record, part_of(row["split"])))
     if not listed:
-        _refuse_shared_maps(records)
-    dataset = _split(tree, table, records, test_fraction, seed)
+        _refuse_shared_maps(stated)
+    dataset = _split(tree, table, stated, test_fraction, seed)
     if lines := [unmapped[r.paths[0]] for r in dataset.train if r.paths[0] in unmapped]:
         message = f"{table}, line {some(sorted(lines))}: a training image's shape cell is empty."
         raise MissingFilesError(message, dataset)
     return dataset
-
-
-@cache
-def _modality(word: str) -> Modality | None:
-    letters = re.sub(r"[\W_]", "", word.casefold())
-    return next((kind for kind, words in MODALITY_WORDS.items() if letters in words), None)
-
-
-def _modality_at(parts: tuple[str, ...], level: int) -> Modality | None:
-    return _modality(parts[level]) if len(parts) > 1 else None
 
 
 def _label(text: str) -> str:
@@ -176,9 +167,9 @@ def _mirrored_folder(home: Path, images: list[Path], shapes: Path) -> Path:
     return home if mirrors_home else common
 
 
-def _refuse_shared_maps(records: list[Record]) -> None:
+def _refuse_shared_maps(stated: Stated) -> None:
     owners: dict[Path, Path] = {}
-    for record in records:
+    for record, _ in stated:
         for image, shape in zip(record.paths, record.shape_paths, strict=False):
             if owners.setdefault(shape, image) != image and shape.exists():
                 raise ValueError(
@@ -187,39 +178,50 @@ def _refuse_shared_maps(records: list[Record]) -> None:
                 )
 
 
-def _check_split(test_fraction: float, seed: int) -> None:
-    check_count("seed", seed, minimum=0)
-    if not isinstance(test_fraction, Real) or not 0 <= test_fraction <= 1:
-        raise ValueError(f"test_fraction must be a number from 0 to 1, got {test_fraction!r}")
-
-
-def _split(tree: Tree, source: Path, records: list[Record], fraction: float, seed: int) -> Dataset:
-    if any(record.camera for record in records):
-        records = [r if r.camera else replace(r, camera=r.modality) for r in records]
-    records.sort(key=lambda r: (r.identity, r.modality, r.camera, str(r.paths[0])))
-    visible, infrared = ({r.identity for r in records if r.modality == m} for m in MODALITY_WORDS)
-    paired = sorted(
-        visible & infrared,
-        key=lambda name: hashlib.sha256(ascii((int(seed), name)).encode()).digest(),
-    )
-    tested, needed = round(fraction * len(paired)), 1
-    if 0 < fraction < 1:
-        tested, needed = min(max(tested, 1), len(paired) - 1), 2
-    if len(paired) < needed:
+def _split(tree: Tree, root: Path, stated: Stated, fraction: float | None, seed: int) -> Dataset:
+    if any(record.camera for record, _ in stated):
+        stated = [(r if r.camera else replace(r, camera=r.modality), part) for r, part in stated]
+    stated.sort(key=lambda at: (at[0].identity, at[0].modality, at[0].camera, str(at[0].paths[0])))
+    records, named = [record for record, _ in stated], {part for _, part in stated}
+    paired = paired_people(records)
+    if not paired and "query" not in named:
+        visible = {record.identity for record in records if record.modality == "visible"}
+        infrared = {record.identity for record in records} - visible
         raise ValueError(
-            f"{source}: expected at least {needed} identities with images in both modalities, got "
-            f"{len(paired)} ({len(visible)} have visible images and {len(infrared)} infrared ones)"
+            f"{root}: expected identities with images in both modalities, got 0 "
+            f"({len(visible)} have visible images and {len(infrared)} infrared ones)"
         )
-    trained = set(paired[tested:])
-    train = [record for record in records if record.identity in trained]
-    test = [record for record in records if record.identity not in trained]
-    # Query and gallery never share a sensor, so equal camera names are no reason to exclude.
-    protocol = partial(
-        cross_modal_protocol,
-        [record.modality for record in test],
-        use_cameras=False,
-        dataset="folder",
-        test_fraction=float(fraction),
-        split_seed=int(seed),
-    )
-    return tree.dataset("folder", train, test, protocol)
+    tests_everyone = fraction == 1 and not named.isdisjoint({"train", "val"})
+    if named != {None} and not tests_everyone and (named != {"train"} or fraction is None):
+        if fraction not in (None, 1):
+            raise ValueError(f"{root} states its own split, so leave out test_fraction {fraction}")
+        return tree.dataset("folder", _stated_parts(root, stated), {"split": "stated"}, root=root)
+    share = DEFAULT_TEST_FRACTION if fraction is None else float(fraction)
+    trained = {name for name in paired if place(name, seed) >= share}
+    parts = {
+        "train": [record for record in records if record.identity in trained],
+        "test": [record for record in records if record.identity not in trained],
+    }
+    settings = {"test_fraction": share, "split_seed": int(seed)}
+    return tree.dataset("folder", parts, settings, root=root, stated=fraction is not None)
+
+
+def _stated_parts(root: Path, stated: Stated) -> dict[str, list[Record]]:
+    parts = defaultdict(list)
+    for record, part in stated:
+        if part is None:
+            raise ValueError(f"{root} states a split, but not for {record.paths[0]}")
+        parts[part].append(record)
+    if "query" in parts and "gallery" not in parts and "test" in parts:
+        parts["gallery"] = parts.pop("test")
+    if "val" in parts and parts.keys() <= {"train", "val"}:
+        parts["test"] = parts.pop("val")
+    tested = sorted(parts.keys() - {"train", "val"})
+    if tested not in ([], ["test"], ["gallery", "query"]):
+        raise ValueError(f"{root}: expected either test, or query and gallery; got {some(tested)}")
+    queries = {(r.identity, r.paths[0].name): r.paths[0] for r in parts.get("query", ())}
+    for record in parts.get("gallery", ()):
+        query, image = queries.get((record.identity, record.paths[0].name)), record.paths[0]
+        if query and filecmp.cmp(query, image, shallow=False):
+            raise ValueError(f"the query {query} would find its own copy in the gallery, {image}")
+    return dict(parts)

@@ -3,7 +3,6 @@
 import atexit
 import shutil
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +10,8 @@ from PIL import Image, ImageDraw
 
 from vireid._checks import check_count
 from vireid._files import StrPath
-from vireid.data.records import Dataset, Modality, Record
-from vireid.protocols import cross_modal_protocol
+from vireid.data.dataset import Dataset, assemble
+from vireid.data.records import Modality, Record
 
 HEIGHT, WIDTH = 96, 48
 CAMERAS: dict[int, Modality] = {1: "visible", 2: "visible", 3: "infrared", 4: "infrared"}
@@ -63,9 +62,7 @@ def synthetic_dataset(
             range(test_identities),
         )
     )
-    modalities = [record.modality for record in test]
-    protocol = partial(cross_modal_protocol, modalities, dataset="synthetic")
-    return Dataset("synthetic", train, test, protocol)
+    return assemble("synthetic", root.absolute(), {"train": train, "test": test}, {})
 
 
 def _write(root: Path, person: int, count: int, seed: int) -> list[Record]:

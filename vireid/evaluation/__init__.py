@@ -1,9 +1,10 @@
 """Scoring a set of features under a protocol, with and without re-ranking."""
 
 from vireid.evaluation._choose import choose_protocol
-from vireid.evaluation._report import Report, load_report
+from vireid.evaluation._report import Report
+from vireid.evaluation._report_files import load_report, load_reports, save_reports
 from vireid.evaluation._score import score
-from vireid.evaluation._summary import Spread, Summary, save_reports, summarize
+from vireid.evaluation._summary import Spread, Summary, summarize
 
 __all__ = [
     "Report",
@@ -11,6 +12,7 @@ __all__ = [
     "Summary",
     "choose_protocol",
     "load_report",
+    "load_reports",
     "save_reports",
     "score",
     "summarize",

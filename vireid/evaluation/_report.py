@@ -4,15 +4,14 @@ import json
 import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vireid._files import StrPath, check_version, write_json
+from vireid._files import StrPath, write_json
 from vireid.metrics import Scores
 
-__all__ = ["Report", "load_report"]
+__all__ = ["Report"]
 
 FORMAT_VERSION = 1
 UNPRINTED = ("rerank", "also_rerank", "model", "training")
@@ -39,7 +38,8 @@ class Report:
     Example:
         >>> from vireid.evaluation import score
         >>> from vireid.features import FeatureSet
-        >>> report = score(FeatureSet([[1, 0], [1, 1]], ["a", "a"], is_query=[True, False]))
+        >>> features, is_query = [[1, 0], [1, 1], [0, 1]], [True, False, False]
+        >>> report = score(FeatureSet(features, ["a", "a", "b"], is_query=is_query))
         >>> report.plain.mean_ap, report.reranked, report.settings["trials"]
         (1.0, None, 1)
     """
@@ -56,7 +56,9 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report in JSON types, with scores as fractions."""
-        scores = stored_rows(self, lambda part: {**asdict(part), "cmc": part.cmc.tolist()})
+        scores = stored_rows(
+            self, lambda part: {**asdict(part), "cmc": np.asarray(part.cmc).tolist()}
+        )
         return {"version": FORMAT_VERSION, **scores, "settings": as_json(self.settings)}
 
     def save(self, path: StrPath) -> None:
@@ -69,30 +71,6 @@ class Report:
             for name, part in self.rows.items()
         }
         return table(self.settings, cells)
-
-
-def load_report(path: StrPath) -> Report:
-    """Open a file that :meth:`Report.save` wrote.
-
-    Example:
-        >>> import numpy as np
-        >>> from vireid.metrics import Scores
-        >>> Report(Scores(np.ones(20), 1.0, 1.0, 5, 0), None, {"split": 3}).save("report.json")
-        >>> load_report("report.json").settings
-        {'split': 3}
-    """
-    try:
-        content = json.loads(Path(path).read_bytes())
-        check_version(path, content["version"], FORMAT_VERSION)
-        if "reports" in content:
-            raise ValueError(f"{path} holds several reports; read it with the json module")
-        plain, reranked, *others = (
-            part and Scores(**{**part, "cmc": np.array(part["cmc"])})
-            for part in (content["plain"], content["reranked"], *content.get("also_reranked", ()))
-        )
-        return Report(plain, reranked, content["settings"], tuple(others))
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is not a whole report ({error!r})") from error
 
 
 def headline(scores: Scores) -> dict[str, float]:
@@ -139,6 +117,8 @@ def table(settings: Mapping[str, Any], cells: Mapping[str, list[str]]) -> str:
     lines = [name.ljust(left) + "".join(cell.rjust(width) for cell in row) for name, row in rows]
     shown = {name: value for name, value in settings.items() if name not in UNPRINTED}
     lines.insert(0, _described(shown))
+    if trained := settings.get("trained_people"):
+        lines.append(f"NOT A TEST SCORE: the model trained on {trained} of these people.")
     for label, rerank in named_rows(settings, None, *_rerankers(settings)).items():
         if "cameras" in rerank:
             trials = rerank.get("chosen") or [{}]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from vireid._files import StrPath, write_json
+from vireid._benchmarks import REGDB_SPLITS
 from vireid.evaluation._report import (
     FORMAT_VERSION,
     Report,
@@ -17,12 +17,12 @@ from vireid.evaluation._report import (
 )
 from vireid.metrics import Scores
 
-__all__ = ["Spread", "Summary", "save_reports", "summarize"]
+__all__ = ["Spread", "Summary", "summarize"]
 
-REGDB_SPLITS = range(1, 11)
 MUST_AGREE = (
     *("dataset", "mode", "shots", "convention", "variant", "query"),
     *("rule", "use_cameras", "trials", "flip", "parts", "rerank", "also_rerank"),
+    "trained_people",
 )
 
 
@@ -161,23 +161,3 @@ def _missing(settings: list[dict[str, Any]]) -> str | None:
         if len(set(counts)) > 1:
             return "some of RegDB's splits have fewer runs than others"
     return None
-
-
-def save_reports(
-    path: StrPath, reports: Sequence[Report], summaries: Sequence[Summary] = ()
-) -> None:
-    """Write one JSON file, atomically: a lone report as itself, or else lists of both kinds.
-
-    Example:
-        >>> from vireid.metrics import Scores
-        >>> import numpy as np
-        >>> reports = [Report(Scores(np.ones(20), ap, ap, 5, 0), None, {}) for ap in (0.7, 0.8)]
-        >>> save_reports("seeds.json", reports, [summarize(reports)])
-    """
-    if len(reports) == 1 and not summaries:
-        return reports[0].save(path)
-    lists = {
-        "reports": [report.to_dict() for report in reports],
-        "summaries": [summary.to_dict() for summary in summaries],
-    }
-    write_json(path, {"version": FORMAT_VERSION, **lists})

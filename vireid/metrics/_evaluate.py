@@ -1,16 +1,18 @@
 """CMC, mAP and mINP under each benchmark's rule."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._arrays import Array, as_matrix
+from vireid._arrays import Array, as_labels, as_matrix
+from vireid._benchmarks import BENCHMARKS, RULES, benchmark_with_cameras
 from vireid._checks import check_choice, check_count
 from vireid._cosine import row_blocks
-from vireid._labels import RULES, camera_codes, judge, shared_codes
+from vireid._labels import camera_codes, judge, shared_codes
 from vireid.metrics._ranks import rank_with_numpy, rank_with_torch
 
 __all__ = ["Scores", "evaluate"]
@@ -44,7 +46,7 @@ def evaluate(
     gallery_ids: Any,
     query_cameras: Any = None,
     gallery_cameras: Any = None,
-    protocol: str = "standard",
+    protocol: str | None = None,
     max_rank: int = 20,
 ) -> Scores:
     r"""Score a distance matrix.
@@ -71,7 +73,8 @@ def evaluate(
         gallery_ids: (G,) labels of the same kind.
         query_cameras: (Q,) numbers or strings. The SYSU rule needs its camera numbers, 1 to 6.
         gallery_cameras: (G,) likewise.
-        protocol: The rule.
+        protocol: The rule; by default ``"standard"``. With SYSU-MM01's or LLCM's cameras it must
+            be named, since those benchmarks have rules of their own.
         max_rank: The length of the CMC curve, which stays level past the gallery's end.
 
     Example:
@@ -79,16 +82,45 @@ def evaluate(
         >>> float(scores.cmc[0]), round(scores.mean_ap, 4), scores.skipped
         (1.0, 0.9167, 0)
     """
-    check_choice("protocol", protocol, RULES)
+    check_choice("protocol", protocol, (*RULES, None))
     check_count("max_rank", max_rank)
     matrix = _unconverted(distances)
     shape = tuple(matrix.shape)
-    ids = shared_codes("ids", query_ids, gallery_ids, shape)
-    cameras = camera_codes(query_cameras, gallery_cameras, shape, protocol)
-    first, precision, penalty = _per_query(matrix, ids, cameras, protocol, max_rank)
+    if protocol is None and query_cameras is not None and gallery_cameras is not None:
+        query = as_labels("query_cameras", query_cameras, shape[0]).tolist()
+        gallery = as_labels("gallery_cameras", gallery_cameras, shape[1]).tolist()
+        if alike := benchmark_with_cameras(query, gallery):
+            raise ValueError(
+                f"these cameras are those of {BENCHMARKS[alike].title}, which has a rule of its "
+                f"own; set protocol to {BENCHMARKS[alike].rule!r}, or else to 'standard'"
+            )
+    ids, cameras = (query_ids, gallery_ids), (query_cameras, gallery_cameras)
+    scores = evaluate_rows([matrix], shape, ids, cameras, protocol or "standard", max_rank)
+    if isinstance(distances, Tensor):
+        return replace(scores, cmc=torch.from_numpy(scores.cmc).to(distances.device))
+    return scores
+
+
+def evaluate_rows(
+    blocks: Iterable[Tensor | np.ndarray],
+    shape: tuple[int, ...],
+    ids: tuple[Any, ...],
+    cameras: tuple[Any, ...],
+    rule: str,
+    max_rank: int = 20,
+) -> Scores:
+    """Score a matrix that comes as runs of rows, and so need never exist whole."""
+    ids = shared_codes("ids", ids[0], ids[1], shape)
+    cameras = camera_codes(cameras[0], cameras[1], shape, rule)
+    parts, start = [], 0
+    for block in blocks:
+        rows = slice(start, start := start + len(block))
+        seen_by = (cameras[0][rows], cameras[1]) if cameras else ()
+        parts.append(_per_query(block, (ids[0][rows], ids[1]), seen_by, rule, max_rank))
+    first, precision, penalty = np.concatenate(parts, axis=1)
     if len(first) == 0:
         raise ValueError(
-            f"no query can be scored: the {protocol!r} rule's camera filter removed every correct "
+            f"no query can be scored: the {rule!r} rule's camera filter removed every correct "
             "gallery item. If the cameras are placeholders, leave them out"
             if np.isin(*ids).any()
             else "no query can be scored: none of query_ids occurs in gallery_ids"
@@ -96,7 +128,7 @@ def evaluate(
     found_at = np.bincount(first.astype(np.int64), minlength=max_rank + 1)
     cmc = found_at[1 : max_rank + 1].cumsum() / len(first)
     return Scores(
-        torch.from_numpy(cmc).to(distances.device) if isinstance(distances, Tensor) else cmc,
+        cmc,
         float(precision.mean()),
         float(penalty.mean()),
         scored=len(first),

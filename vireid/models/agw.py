@@ -1,25 +1,13 @@
 """Checkpoints from the AGW and CAJ code base."""
 
 import re
+from typing import Any
 
-import numpy as np
 import torch
 
 from vireid._files import StrPath
 from vireid.models.baseline import Baseline
 from vireid.models.weights import load_strictly, read_weights
-
-# Their scores are saved as NumPy values, under the module name of the NumPy that wrote them.
-NUMPY_VALUES = [
-    np.ndarray,
-    np.dtype,
-    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
-    *(
-        (function, f"numpy.{core}.multiarray.{function.__name__}")  # type: ignore[union-attr]
-        for function in (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
-        for core in ("core", "_core")
-    ),
-]
 
 # Each of their three wrappers stores a whole ResNet, of which these parts never run.
 UNUSED = re.compile(r"(visible_module\.visible|thermal_module\.thermal)\.(layer|fc)|"
@@ -53,10 +41,10 @@ def load_agw(path: StrPath, *, gem: bool | None = None) -> Baseline:
         Traceback (most recent call last):
         FileNotFoundError: [Errno 2] expected a file of weights, found none: 'sysu_agw_best.t'
     """
-    # Leaving the context withdraws what it added, so leave out what the caller already allows.
-    allowed = torch.serialization.get_safe_globals()
-    with torch.serialization.safe_globals([v for v in NUMPY_VALUES if v not in allowed]):  # type: ignore[misc]
-        checkpoint = read_weights(path)
+    return from_agw(read_weights(path), path, gem)
+
+
+def from_agw(checkpoint: dict[str, Any], path: StrPath, gem: bool | None = None) -> Baseline:
     theirs = checkpoint.get("net", checkpoint)
     if "classifier.weight" not in theirs:
         raise ValueError(f"{path}: expected an AGW or CAJ checkpoint, got keys {list(theirs)[:5]}")

@@ -3,10 +3,12 @@
 import errno
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +17,17 @@ from vireid._files import StrPath
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".t", ".tar")
+# AGW and CAJ save scores as NumPy values, under the module name of the NumPy that wrote them.
+NUMPY_VALUES = [
+    np.ndarray,
+    np.dtype,
+    *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
+    *(
+        (function, f"numpy.{core}.multiarray.{function.__name__}")  # type: ignore[union-attr]
+        for function in (np.zeros(1).__reduce__()[0], np.float64().__reduce__()[0])
+        for core in ("core", "_core")
+    ),
+]
 
 
 def read_weights(source: StrPath) -> dict[str, Any]:
@@ -27,11 +40,16 @@ def read_weights(source: StrPath) -> dict[str, Any]:
         path = Path(require("huggingface_hub", "hub").hf_hub_download(source, "model.safetensors"))
     if not path.is_file():
         raise FileNotFoundError(errno.ENOENT, "expected a file of weights, found none", str(path))
-    safetensors = require("safetensors.torch", "hub") if path.suffix == ".safetensors" else None
+    safetensors = require("safetensors.torch", "hub") if is_safetensors(path) else None
     try:
         if safetensors:
             return safetensors.load_file(path)
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        # Leaving the context withdraws what it added, so leave out what the caller already allows.
+        allowed = torch.serialization.get_safe_globals()
+        values: list[Any] = [value for value in NUMPY_VALUES if value not in allowed]
+        # Given a name, torch would judge by its suffix.
+        with torch.serialization.safe_globals(values), path.open("rb") as file:
+            content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # The readers raise a dozen types on damaged files.
         raise ValueError(
             f"{path}: expected a whole file of tensors and plain values; this one is truncated, "
@@ -42,9 +60,22 @@ def read_weights(source: StrPath) -> dict[str, Any]:
     return content
 
 
+def is_safetensors(path: Path) -> bool:
+    """Such a file starts with the length of its header, which is JSON."""
+    with path.open("rb") as file:
+        return file.read(9)[5:] == b"\0\0\0{"
+
+
 def load_strictly(module: nn.Module, state: Mapping[str, Tensor], source: StrPath) -> None:
     """Load every weight, or say which are missing, unexpected or of the wrong shape."""
-    try:
+    with must_fit(source):
         module.load_state_dict(state)
+
+
+@contextmanager
+def must_fit(source: StrPath) -> Iterator[None]:
+    """Name the file whose state does not load."""
+    try:
+        yield
     except RuntimeError as error:
         raise ValueError(f"{source} does not fit this network. {error}") from error

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from vireid._arrays import Array, as_matrix
+from vireid._benchmarks import RULES
 from vireid._checks import check_choice, check_count
 from vireid._extras import require
-from vireid._labels import RULES, camera_codes, judge, shared_codes
+from vireid._labels import camera_codes, judge, shared_codes
 from vireid.features._feature_set import FeatureSet, needed
 from vireid.plots._style import LITERAL, RIGHT, WRONG, new_figure, titled
 

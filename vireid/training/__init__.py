@@ -3,6 +3,7 @@
 from vireid._distributed import World, gather, join_world
 from vireid.training.run import Run, RunSettings
 from vireid.training.schedule import rate_factor
+from vireid.training.start import start_run
 from vireid.training.trainer import Trainer, TrainingError, worth_compiling
 
 __all__ = [
@@ -14,5 +15,6 @@ __all__ = [
     "gather",
     "join_world",
     "rate_factor",
+    "start_run",
     "worth_compiling",
 ]

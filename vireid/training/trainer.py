@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ class Trainer:
     Args:
         model: The model to train.
         rate: The learning rate.
-        classifier_rate: That of the classifiers.
+        classifier_rate: That of the classifiers, but for the fused branch's, as in ScRL.
         weight_decay: Adam's coupled weight decay.
         device: By default the GPU, if there is one.
         precision: The autocast type. By default bfloat16 on a GPU that has it, float16 with loss
@@ -74,12 +74,8 @@ class Trainer:
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
         self.model = model.to(self.device, memory_format=layout).train()  # type: ignore[call-overload]
         self._rates = (float(rate), float(classifier_rate))  # NumPy's would be pickled.
-        groups: list[dict[str, Any]] = [{"params": [], "lr": value} for value in self._rates]
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                is_classifier = name.startswith("heads.") and ".classifier." in name
-                groups[is_classifier]["params"].append(parameter)
-        self.optimizer = torch.optim.Adam(groups, weight_decay=float(weight_decay), fused=True)
+        self._decay = float(weight_decay)
+        self.optimizer = self._adam(model.heads.keys() - {"fused"})
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=self.precision == torch.float16
         )
@@ -158,9 +154,22 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a :meth:`state_dict`, which may come from another device."""
         self.model.load_state_dict(state["model"])
+        saved = state["optimizer"]["param_groups"]
+        if len(saved[1]["params"]) > len(self.optimizer.param_groups[1]["params"]):
+            # Version 1 gave the fused classifier the second rate too, and its runs go on that way.
+            self.optimizer = self._adam(self.model.heads.keys())
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+
+    def _adam(self, heads: Collection[str]) -> torch.optim.Optimizer:
+        """Adam, with the second rate for the classifiers of ``heads``."""
+        classifiers = tuple(f"heads.{head}.classifier." for head in heads)
+        groups: list[dict[str, Any]] = [{"params": [], "lr": value} for value in self._rates]
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                groups[name.startswith(classifiers)]["params"].append(parameter)
+        return torch.optim.Adam(groups, weight_decay=self._decay, fused=True)
 
     def _place(self, tensor: Tensor | None) -> Tensor | None:
         if tensor is None:

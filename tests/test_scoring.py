@@ -1,0 +1,163 @@
+"""A model is scored as its dataset says, and never on people whom it trained on."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from tests.data import trees
+from tests.data.test_own import identities
+from vireid.data import READERS, read_csv, read_folder
+from vireid.embedding import Embedder, load_embedder
+from vireid.evaluation import choose_protocol, score
+from vireid.export import export_safetensors
+from vireid.features import load_features
+from vireid.models import CRI
+from vireid.scoring import dataset_for, score_model
+from vireid.training import Run, RunSettings, Trainer
+
+pytestmark = pytest.mark.usefixtures("narrow_backbones")
+SMALL = {"model": "cri", "image_size": trees.SIZE}
+ROUTES = ("run", "export", "python")
+
+
+def saved(folder, settings):
+    Run.create(folder, settings).save(Trainer(settings.build()), 1)
+    return folder
+
+
+def model_of(dataset, route, folder):
+    if route == "python":
+        return Embedder(CRI(2), trees.SIZE, trained_on=dataset)
+    embedder = load_embedder(saved(folder / "run", RunSettings.of(dataset, **SMALL)))
+    export_safetensors(embedder, folder / "weights")
+    return load_embedder(folder / "weights") if route == "export" else embedder
+
+
+def people(report):
+    return report.settings["queries"][0] // 2
+
+
+@pytest.fixture
+def site(tmp_path):
+    return trees.write_site(tmp_path / "site")[0]
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_features_score_as_their_dataset_does(name, tmp_path):
+    if name == "folder":
+        root, _ = trees.write_site(tmp_path, pattern="{modality}/{identity}/cam{number}/0.jpg")
+    else:
+        root, _ = getattr(trees, f"write_{name}")(tmp_path)
+    dataset = READERS[name](root, **({"split": 3} if name == "regdb" else {}))
+    Embedder(CRI(2), trees.SIZE).embed_records(dataset.test).save(tmp_path / "features.npz")
+    features = load_features(tmp_path / "features.npz")
+    assert score(features).to_dict() == score(features, dataset.protocol()).to_dict()
+    other = {"shots": 10} if name == "sysu" else {"query": "visible"}
+    pair = choose_protocol(features, **other), dataset.protocol(**other)
+    assert score(features, pair[0]).to_dict() == score(features, pair[1]).to_dict()
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("change", ["none", "moved", "renamed", "new pictures"])
+def test_trained_people_are_refused(site, tmp_path, route, change):
+    trained = read_folder(site)
+    embedder = model_of(trained, route, tmp_path)
+    if change in ("moved", "renamed"):
+        site = shutil.copytree(site, tmp_path / "copy")
+        shutil.rmtree(trained.root)
+    for folder in list(site.glob("*/*")) if change == "renamed" else ():
+        folder.rename(folder.with_name(f"person {folder.name}"))
+    if change == "new pictures":
+        trees.write_site(site.parent, site=1)
+    everyone, count = read_folder(site, test_fraction=1), len(identities(trained.train))
+    features = embedder.embed_records(everyone.test)
+    features.save(tmp_path / "features.npz")
+    by_hand = embedder.embed(features.paths, features.modalities, identities=features.identities)
+    for leak in (features, by_hand, load_features(tmp_path / "features.npz")):
+        with pytest.raises(ValueError, match=f"trained on {count} test identities"):
+            score(leak)
+    with pytest.raises(ValueError, match=f"trained on {count} test identities"):
+        score_model(embedder, everyone)
+    assert people(score_model(embedder, read_folder(site))[0]) == 12 - count
+    assert "NOT A TEST SCORE" in str(score_model(embedder, everyone, allow_trained=True)[0])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_another_site_with_the_same_names_is_scored_whole(site, tmp_path, route):
+    embedder = model_of(read_folder(site), route, tmp_path)
+    other, _ = trees.write_site(tmp_path / "other", site=1)
+    assert people(score_model(embedder, dataset_for(embedder, root=other))[0]) == 12
+    assert people(score(embedder.embed_records(read_folder(other).records))) == 12
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_table_of_other_frames_of_trained_people_is_refused(site, tmp_path, route):
+    for number in range(2):
+        rows = [f"{p},{p.parts[-2]},{p.parts[-3]}" for p in site.rglob(f"{number}.jpg")]
+        (site / f"{number}.csv").write_text("\n".join(["path,identity,modality", *rows]))
+    embedder = model_of(read_csv(site / "0.csv", test_fraction=0), route, tmp_path)
+    with pytest.raises(ValueError, match=r"trained on 12 of the people.*leaves 0"):
+        score_model(embedder, read_csv(site / "1.csv"))
+
+
+@pytest.mark.parametrize("name", ["sysu", "site"])
+def test_a_model_of_unknown_training_is_not_scored_on_a_training_set(name, tmp_path):
+    root, _ = getattr(trees, f"write_{name}")(tmp_path)
+    dataset = READERS[name.replace("site", "folder")](root)
+    with pytest.raises(ValueError, match="trained on"):
+        score(Embedder(CRI(2), trees.SIZE).embed_records(dataset.train))
+
+
+def test_exported_weights_hold_no_name_and_no_path(tmp_path):
+    root, _ = trees.write_folder(tmp_path / "secret site")
+    model_of(read_folder(root, test_fraction=0), "export", tmp_path)
+    with safe_open(tmp_path / "weights", "pt") as file:
+        text = json.dumps(json.loads(file.metadata()["vireid"]), ensure_ascii=False)
+    assert not any(word in text for word in ("Zoë", "Ana", "李", "secret", '"007"'))
+
+
+def test_a_blank_frame_of_several_people_identifies_nobody(site, tmp_path):
+    for folder in site.glob("visible/*"):
+        shutil.copy(site / "infrared/1/0.jpg", folder / "blank.jpg")
+    dataset = read_folder(site)
+    assert people(score_model(model_of(dataset, "run", tmp_path), dataset)[0]) == 3
+
+
+def as_version_1(folder):
+    """Make a run, and weights exported from it, as 8c7921d wrote them."""
+    state = torch.load(folder / "checkpoint.pt")
+    settings = {k: v for k, v in json.loads(state["settings"]).items() if k != "marks"}
+    torch.save(state | {"version": 1, "settings": json.dumps(settings)}, folder / "checkpoint.pt")
+    export_safetensors(load_embedder(folder), folder / "weights")
+    with safe_open(folder / "weights", "pt") as file:
+        header = {k: v for k, v in json.loads(file.metadata()["vireid"]).items() if k != "marks"}
+    metadata = {"vireid": json.dumps(header | {"version": 1})}
+    save_file(load_file(folder / "weights"), folder / "old weights", metadata)
+
+
+def test_version_1_models_keep_their_split(tmp_path):
+    root, _ = trees.write_folder(tmp_path / "people")
+    tested, everyone = {"7", "a,b"}, read_folder(root, test_fraction=1).test
+    trained = [record for record in everyone if record.identity not in tested]
+    run = saved(tmp_path / "run", RunSettings.of(trained, **SMALL))
+    as_version_1(run)
+    other, _ = trees.write_site(tmp_path / "other", site=1)
+    embedder = load_embedder(run)
+    assert people(score_model(embedder, dataset_for(embedder, root=other))[0]) == 12
+    for moves in (False, True):
+        root = root.rename(tmp_path / "moved") if moves else root
+        for model in (run, run / "old weights", run / "weights"):
+            embedder, file = load_embedder(model), tmp_path / "features.npz"
+            score_model(embedder, dataset_for(embedder, root=root), features=file)
+            assert set(load_features(file).identities) == tested
+
+
+def test_settings_that_list_only_names_still_guard_them(site, tmp_path):
+    settings = replace(RunSettings([], **SMALL), identities=list("123456"))
+    embedder = load_embedder(saved(tmp_path / "run", settings))
+    assert people(score_model(embedder, read_folder(site))[0]) == 6

@@ -1,0 +1,100 @@
+"""The flags and error handling that ``python -m vireid`` and the example scripts share."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vireid._benchmarks import BENCHMARKS, OPTIONS, RULES
+
+__all__ = ["add_dataset_flags", "add_scoring_flags", "protocol_options", "run_command"]
+
+
+def add_dataset_flags(parser: argparse.ArgumentParser, title: str = "dataset") -> None:
+    """Add a flag for each argument of :func:`~vireid.data.read_dataset`; each defaults to None.
+
+    >>> import argparse
+    >>> add_dataset_flags(parser := argparse.ArgumentParser())
+    >>> parser.parse_args(["--dataset", "folder", "--test-fraction", "0.5"]).test_fraction
+    0.5
+    """
+    add = parser.add_argument_group(title).add_argument
+    add("--dataset", choices=[*BENCHMARKS, "synthetic"])
+    add("--root", metavar="DIR", help="the dataset's folder, or for 'folder' a CSV file")
+    add("--shapes", metavar="DIR", help="the folder of shape maps")
+    add("--split", type=int, help="RegDB's split, from 1 to 10")
+    add("--test-fraction", type=float, help="the share of a folder's people to test, from 0 to 1")
+
+
+def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+    """Add ``--rerank``, ``--rerank-cameras``, ``--allow-trained``, ``--json`` and the protocol's.
+
+    ``--json`` refuses an existing file that is not a report.
+
+    >>> import argparse
+    >>> add_scoring_flags(parser := argparse.ArgumentParser())
+    >>> parser.parse_args(["--rerank", "hhcr", "--rerank", "gnn"]).rerank
+    ['hhcr', 'gnn']
+    """
+    add = parser.add_argument
+    add(
+        "--rerank",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="also score this re-ranker, such as hhcr (ours) or hhcr_published (the paper's); "
+        "repeat it for several",
+    )
+    add("--rerank-cameras", action="store_true", help="give cameras to those that can use them")
+    add("--allow-trained", action="store_true", help="score trained people too, and say so")
+    add("--json", type=_report_file, metavar="FILE", help="write the report, scores as fractions")
+    add = parser.add_argument_group("protocol (default: the dataset's main one)").add_argument
+    for name, (values, meaning) in OPTIONS.items():
+        add(f"--{name}", type=type(values[0]), choices=values, help=meaning)
+    add("--permutations", metavar="FILE", help="SYSU-MM01's rand_perm_cam.mat")
+    add("--rule", choices=RULES, help="which items to exclude and count")
+    add("--ignore-cameras", action="store_true", help="exclude no gallery item")
+
+
+def protocol_options(flags: argparse.Namespace) -> dict[str, Any]:
+    """The protocol flags given, as keywords of :func:`~vireid.evaluation.choose_protocol`.
+
+    >>> import argparse
+    >>> add_scoring_flags(parser := argparse.ArgumentParser())
+    >>> protocol_options(parser.parse_args(["--mode", "indoor"]))
+    {'mode': 'indoor'}
+    """
+    given = {name: getattr(flags, name) for name in (*OPTIONS, "permutations", "rule")}
+    options = {name: value for name, value in given.items() if value is not None}
+    is_official = flags.convention == "official" or flags.shots == 10
+    if flags.permutations and not (is_official or getattr(flags, "all", False)):
+        raise ValueError("--permutations is only for --convention official or --shots 10")
+    return options | ({"use_cameras": False} if flags.ignore_cameras else {})
+
+
+def run_command(command: Callable[[], object]) -> None:
+    """Call a script's ``main``. Bad input, or a run that fails, ends in one line on stderr.
+
+    >>> run_command(lambda: int("ten"))
+    Traceback (most recent call last):
+    SystemExit: error: invalid literal for int() with base 10: 'ten'
+    """
+    from vireid.training import TrainingError
+
+    try:
+        command()
+    except (ValueError, OSError, ImportError, MemoryError, TrainingError) as error:
+        sys.exit(f"error: {error}")
+
+
+def _report_file(name: str) -> Path:
+    from vireid.evaluation import load_reports
+
+    path = Path(name)
+    try:
+        if path.exists() and path.stat().st_size:
+            load_reports(path)
+    except (ValueError, OSError):
+        raise argparse.ArgumentTypeError(f"would overwrite {path}, which is no report") from None
+    return path

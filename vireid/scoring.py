@@ -1,0 +1,165 @@
+"""Scoring a trained model on people whom it has never seen."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from vireid._benchmarks import look_up
+from vireid._checks import check_type
+from vireid._distributed import current_world
+from vireid._files import StrPath
+from vireid.data import Dataset, MissingFilesError, read_dataset
+from vireid.data.dataset import resplit
+from vireid.data.records import describe
+from vireid.data.training_set import SOME_BENCHMARK
+from vireid.embedding import Embedder, load_embedder
+from vireid.evaluation import Report, score
+from vireid.evaluation._reranker import rerankers
+from vireid.evaluation._score import trained_people
+from vireid.features._outputs import check_features_output
+from vireid.protocols import Protocol
+
+__all__ = ["dataset_for", "score_model"]
+
+
+def dataset_for(
+    embedder: Embedder,
+    name: str | None = None,
+    root: StrPath | None = None,
+    shapes: StrPath | None = None,
+    *,
+    split: int | None = None,
+    test_fraction: float | None = None,
+) -> Dataset:
+    """Read a dataset to score a model on. Whatever is left out is that of the model's run.
+
+    The arguments are those of :func:`~vireid.data.read_dataset`. Training pictures may be missing.
+
+    Example:
+        >>> from vireid.embedding import Embedder
+        >>> from vireid.models import CRI
+        >>> dataset_for(Embedder(CRI(10, "resnet18"), (64, 32)), "regdb", "RegDB")
+        Traceback (most recent call last):
+        ValueError: this model does not say which RegDB split it trained on: give the split
+    """
+    trained, recipe = embedder.trained_on, embedder.settings.recipe if embedder.settings else {}
+    name, uses_shapes = name or trained.dataset, "shape" in embedder.model.parts
+    if shapes and not uses_shapes:
+        raise ValueError("shapes are only for scoring the shape branch; no other needs them")
+    if name is None or name == SOME_BENCHMARK:
+        raise ValueError("this model does not say which dataset it trained on: name the dataset")
+    if name == trained.dataset != "synthetic":
+        shapes = shapes or (recipe.get("shapes") if uses_shapes and not root else None)
+        root, split = root or trained.root, trained.split if split is None else split
+    if name == "regdb" and split is None and trained.dataset in (None, SOME_BENCHMARK):
+        raise ValueError("this model does not say which RegDB split it trained on: give the split")
+    try:
+        return read_dataset(name, root, shapes, split=split, test_fraction=test_fraction)
+    except MissingFilesError as error:
+        if all(path.exists() for record in error.dataset.test for path in record.paths):
+            return error.dataset
+        raise
+
+
+def score_model(
+    model: Embedder | StrPath,
+    dataset: Dataset | None = None,
+    *,
+    every_setting: bool = False,
+    rerank: Any = None,
+    rerank_cameras: bool = False,
+    allow_trained: bool = False,
+    features: StrPath | None = None,
+    **options: Any,
+) -> list[Report]:
+    """Embed a test set once and score it. People whom the model trained on are never scored.
+
+    In your own data, unless you state a split, the test set is everyone whom the model has not
+    trained on. So a run keeps its split, and a folder that is new to the model is scored whole.
+    Under ``torchrun``, every process must call it, and they share the embedding.
+
+    Args:
+        model: An embedder, or whatever :func:`~vireid.embedding.load_embedder` opens.
+        dataset: By default, the one that the model trained on.
+        every_setting: Score SYSU-MM01's four settings, or else both directions.
+        rerank: As for :func:`~vireid.evaluation.score`.
+        rerank_cameras: Likewise.
+        allow_trained: Likewise.
+        features: Also write the test set's features here. Only such a file is ever replaced.
+        **options: The keywords of :func:`~vireid.evaluation.choose_protocol`.
+
+    Returns:
+        One report for each setting.
+
+    Example:
+        >>> from vireid.data import synthetic_dataset
+        >>> from vireid.embedding import Embedder
+        >>> from vireid.models import CRI
+        >>> dataset = synthetic_dataset(train_identities=2, test_identities=3)
+        >>> embedder = Embedder(CRI(2, "resnet18"), (64, 32), trained_on=dataset)
+        >>> [r.settings["query"] for r in score_model(embedder, dataset, every_setting=True)]
+        ['infrared', 'visible']
+    """
+    rerankers(rerank, rerank_cameras)  # A mistyped name should not cost the embedding.
+    if features is not None:
+        check_features_output(features)
+    embedder = model if isinstance(model, Embedder) else load_embedder(model)
+    dataset = dataset_for(embedder) if dataset is None else dataset
+    check_type("dataset", dataset, Dataset)
+    dataset, trained = _test_set(embedder, dataset)
+    protocols = _protocols(dataset, every_setting, options)
+    labels = replace(describe(dataset.test), trained=trained)
+    for protocol in protocols:
+        trained_people(labels, protocol, allow_trained)
+
+    used = np.unique(np.concatenate([r for p in protocols for r in (p.query, *p.galleries)]))
+    used = np.arange(len(dataset.test)) if features else used
+    records = [dataset.test[row] for row in used]
+    found = embedder.embed_records(records, dataset=dataset.name, sharded=True)
+    found = replace(found, trained=labels.trained[used])
+    if features and current_world().rank == 0:
+        found.save(features)
+
+    about: dict[str, Any] = {"parts": embedder.model.parts}
+    if embedder.settings and (recipe := embedder.settings.recipe):
+        about |= {"epochs_trained": recipe.get("finished_epochs"), "training": recipe}
+    how = {"rerank": rerank, "rerank_cameras": rerank_cameras, "allow_trained": allow_trained}
+    return [
+        score(found, _among(used, protocol, about), device=embedder.device, **how)
+        for protocol in protocols
+    ]
+
+
+def _test_set(embedder: Embedder, dataset: Dataset) -> tuple[Dataset, list[bool]]:
+    """The dataset as this model is tested on it, and which test records it trained on."""
+    records = dataset.records
+    recognised = embedder.trained_on.recognise(records)
+    people = {record.identity for record, on in zip(records, recognised, strict=True) if on}
+    # Version 1 did not read a CSV file's split column, and its runs keep the split that they had.
+    outranked = dataset.settings.get("split") == "stated" and embedder.trained_on.is_version_1
+    if not dataset.stated or (outranked and people):
+        left = {record.identity for record in records} - people
+        if len(left) < 2:
+            raise ValueError(
+                f"the model trained on {len(people)} of the people in {dataset.root}, "
+                f"which leaves {len(left)}; a score needs at least two"
+            )
+        dataset = resplit(dataset, people, {"people": len(left), "left_out": len(people)})
+    return dataset, [record.identity in people for record in dataset.test]
+
+
+def _protocols(dataset: Dataset, every_setting: bool, options: dict[str, Any]) -> list[Protocol]:
+    main = dataset.protocol(**options)
+    if not every_setting or main.settings.get("convention") == "as given":
+        return [main]
+    settings = look_up(dataset.name)[1].every_setting
+    agreeing = [setting for setting in settings if setting | options == options | setting]
+    return [dataset.protocol(**setting | options) for setting in agreeing]
+
+
+def _among(used: np.ndarray, protocol: Protocol, about: dict[str, Any]) -> Protocol:
+    """The protocol over only the rows that were embedded."""
+    query, *galleries = (used.searchsorted(rows) for rows in (protocol.query, *protocol.galleries))
+    settings = protocol.settings | about
+    return replace(protocol, query=query, galleries=tuple(galleries), settings=settings)
