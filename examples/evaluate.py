@@ -6,6 +6,7 @@ To share the embedding among GPUs, start it with torchrun instead of python.
 import argparse
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 from vireid.cli import add_dataset_flags, add_scoring_flags, protocol_options, run_command
 from vireid.embedding import load_embedder
@@ -35,6 +36,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--without needs --rerank hhcr or hhcr_published")
     if flags.features and len(flags.models) > 1:
         parser.error(f"--features takes one model's features, got {len(flags.models)} models")
+    if flags.features and flags.json and flags.json.resolve() == Path(flags.features).resolve():
+        parser.error("--features and --json must be different files")
     return flags
 
 

@@ -28,7 +28,8 @@ PUBLIC = {
     "data": """
         READERS Augmented Batch Dataset DatasetReport IdentitySampler Loader
         MissingFilesError Record augment check_dataset load_image load_shape
-        ShapeMaps make_shapes normalize read_csv read_dataset read_folder read_llcm read_regdb read_sysu read_vcm
+        ShapeMaps make_shapes
+        normalize read_csv read_dataset read_folder read_llcm read_regdb read_sysu read_vcm
         synthetic_dataset
     """,
     "embedding": "Embedder load_embedder",

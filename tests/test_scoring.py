@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from PIL import Image
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -161,3 +162,37 @@ def test_settings_that_list_only_names_still_guard_them(site, tmp_path):
     settings = replace(RunSettings([], **SMALL), identities=list("123456"))
     embedder = load_embedder(saved(tmp_path / "run", settings))
     assert people(score_model(embedder, read_folder(site))[0]) == 6
+
+
+def test_a_resized_copy_is_the_same_dataset(site, tmp_path):
+    embedder = model_of(read_folder(site), "run", tmp_path)
+    for path in site.rglob("*.jpg"):
+        copy = tmp_path / "copy" / path.relative_to(site).with_suffix(".png")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        Image.open(path).resize((24, 48)).save(copy)
+    assert people(score_model(embedder, read_folder(tmp_path / "copy"))[0]) == 3
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_blank_frame_does_not_join_two_sites(site, tmp_path, route):
+    other, _ = trees.write_site(tmp_path / "other", site=1)
+    for root in (site, other):
+        Image.new("RGB", (16, 32)).save(root / "visible/2/0.jpg")
+    embedder = model_of(read_folder(site), route, tmp_path)
+    assert people(score_model(embedder, read_folder(other))[0]) == 12
+
+
+def test_a_version_1_run_knows_its_people_after_they_move_and_one_leaves(site, tmp_path):
+    trained = [r for r in read_folder(site, test_fraction=1).test if int(r.identity) < 10]
+    as_version_1(run := saved(tmp_path / "run", RunSettings.of(trained, **SMALL)))
+    moved = site.rename(tmp_path / "moved")
+    for folder in list(moved.glob("*/2")):
+        shutil.rmtree(folder)
+    score_model(run, read_folder(moved), features=tmp_path / "features.npz")
+    assert set(load_features(tmp_path / "features.npz").identities) == {"10", "11", "12"}
+
+
+def test_allow_trained_scores_a_whole_folder(site, tmp_path):
+    embedder = model_of(read_folder(site), "run", tmp_path)
+    (report,) = score_model(embedder, allow_trained=True)
+    assert (people(report), report.settings["trained_people"]) == (12, 9)

@@ -58,7 +58,7 @@ def export_safetensors(embedder: Embedder, path: StrPath) -> None:
         >>> from vireid.models import CRI
         >>> export_safetensors(Embedder(CRI(10, "resnet18"), (64, 32)), "model.safetensors")
     """
-    header = _header(embedder) | {"marks": sorted(embedder.trained_on.known_marks)}
+    header = _header(embedder) | {"marks": embedder.trained_on.nameless_marks}
     state = {name: tensor.contiguous() for name, tensor in embedder.model.state_dict().items()}
     content = require("safetensors.torch", "export").save(state, {"vireid": json.dumps(header)})
     with atomic_write(path) as file:

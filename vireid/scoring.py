@@ -1,6 +1,7 @@
 """Scoring a trained model on people whom it has never seen."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -107,7 +108,7 @@ def score_model(
     embedder = model if isinstance(model, Embedder) else load_embedder(model)
     dataset = dataset_for(embedder) if dataset is None else dataset
     check_type("dataset", dataset, Dataset)
-    dataset, trained = _test_set(embedder, dataset)
+    dataset, trained = _test_set(embedder, dataset, allow_trained)
     protocols = _protocols(dataset, every_setting, options)
     labels = replace(describe(dataset.test), trained=trained)
     for protocol in protocols:
@@ -131,22 +132,27 @@ def score_model(
     ]
 
 
-def _test_set(embedder: Embedder, dataset: Dataset) -> tuple[Dataset, list[bool]]:
+def _test_set(embedder: Embedder, dataset: Dataset, everyone: bool) -> tuple[Dataset, list[bool]]:
     """The dataset as this model is tested on it, and which test records it trained on."""
     records = dataset.records
     recognised = embedder.trained_on.recognise(records)
     people = {record.identity for record, on in zip(records, recognised, strict=True) if on}
-    # Version 1 did not read a CSV file's split column, and its runs keep the split that they had.
-    outranked = dataset.settings.get("split") == "stated" and embedder.trained_on.is_version_1
-    if not dataset.stated or (outranked and people):
-        left = {record.identity for record in records} - people
-        if len(left) < 2:
+    if not dataset.stated or (people and _predates_its_split_column(embedder, dataset)):
+        left_out = set() if everyone else people
+        if len(left := {record.identity for record in records} - left_out) < 2:
             raise ValueError(
                 f"the model trained on {len(people)} of the people in {dataset.root}, "
                 f"which leaves {len(left)}; a score needs at least two"
             )
-        dataset = resplit(dataset, people, {"people": len(left), "left_out": len(people)})
+        dataset = resplit(dataset, left_out, {"people": len(left), "left_out": len(left_out)})
     return dataset, [record.identity in people for record in dataset.test]
+
+
+def _predates_its_split_column(embedder: Embedder, dataset: Dataset) -> bool:
+    """Version 1 ignored that column of a CSV file, and its runs keep the split that they had."""
+    was_resumed = bool(embedder.settings and embedder.settings.recipe.get("began_as_version_1"))
+    is_table = dataset.settings.get("split") == "stated" and Path(dataset.root or "").is_file()
+    return is_table and (embedder.trained_on.is_version_1 or was_resumed)
 
 
 def _protocols(dataset: Dataset, every_setting: bool, options: dict[str, Any]) -> list[Protocol]:

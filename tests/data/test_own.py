@@ -197,6 +197,7 @@ def test_csv_gaps_in_the_shape_column(tree):
         (b"path,id,pid,modality\n", "line 1: 'id' and 'pid'"),
         (b"Title\npath,identity,modality\n\na.jpg,,ir", "line 4: the identity cell is empty"),
         (b"path,identity,modality\na.jpg,A", "line 2: the modality cell is empty"),
+        (b"path,identity,modality\na.jpg,#N/A,ir", "line 2: expected an identity"),
         (b"path,identity,modality\na.jpg,A,1", "line 2: unknown modality '1'"),
         (b"path,modality,identity\na.jpg,ir,Lee, Bo", "line 2: expected 3 cells, got 4"),
         (b"path,modality,identity,\na.jpg,ir,Lee, Bo,", "line 2: expected 4 cells, got 5"),

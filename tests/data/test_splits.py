@@ -70,6 +70,8 @@ def test_a_column_states_the_split(tmp_path, heading):
     [
         ("split", lambda n: "" if n == 3 else "train", r"line \d+: expected a split"),
         ("split", lambda n: n % 2, "expected a split of train"),
+        ("set", lambda n: "test" * (n > 9), r"line \d+: expected a split"),
+        ("holdout", lambda n: n % 2, "'holdout' seems to state a split"),
         ("is_train", lambda n: n % 2, "'is_train' seems to state a split"),
     ],
 )
@@ -99,6 +101,7 @@ def test_query_and_gallery_folders_say_who_searches_whom(tmp_path, home):
         ({"train": range(1, 7), "test": range(6, 9)}, {}, "both sets hold 6"),
         ({"train": range(1, 7), "extra": range(7, 9)}, {}, "'train' states a split"),
         ({"day1": range(1, 7), "day2": range(7, 13)}, {}, "day1, day2 would be read as people"),
+        ({f"session{n}": [2 * n, 2 * n + 1] for n in range(6)}, {}, "would be read as people"),
         ({"train": range(1, 7), "gallery": range(7, 9)}, {}, "either test, or query and gallery"),
         (PARTS, {"test_fraction": 0.5}, "states its own split"),
     ],

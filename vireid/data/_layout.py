@@ -23,6 +23,7 @@ PART_WORDS = {
 }
 MODALITY_HELP = "; ".join(f"{kind}: {', '.join(words)}" for kind, words in MODALITY_WORDS.items())
 CAMERA_NAME = re.compile(r"cam(era)?[\W_]*\d+", re.IGNORECASE)
+GROUP_NAME = re.compile(r"(session|day|night|date|site|scene|fold|batch|group|part)[\W_\d].*", re.I)
 
 Names = tuple[str, ...]
 
@@ -104,10 +105,11 @@ def _refuse_groups_read_as_people(root: Path, places: list[Place]) -> None:
         if place.camera and not CAMERA_NAME.fullmatch(place.camera):
             named.add(place.camera)
     in_both = [each["visible"] & each["infrared"] for each in cameras.values()]
-    if in_both and sum(map(len, in_both)) > len(in_both) * max(2, len(in_both)):
+    outnumber = sum(map(len, in_both)) > len(in_both) * max(2, len(in_both))
+    if outnumber or (any(in_both) and all(map(GROUP_NAME.fullmatch, cameras))):
         raise ValueError(
-            f"{root}: the folders {some(list(cameras))} would be read as people, each with more "
-            f"cameras than there are people ({some(sorted(set().union(*in_both)))}). If they are "
+            f"{root}: the folders {some(list(cameras))} would be read as people, and "
+            f"{some(sorted(set().union(*in_both)))} as their cameras. If the former are "
             "groups of people, give one of them as the root, or name them train and test; "
             "otherwise list the pictures in a CSV file"
         )

@@ -17,7 +17,7 @@ HEADINGS = {
     "shape": ("shape", "shapemap", "shapepath", "mask", "maskpath"),
     "split": ("split", "splits", "subset", "partition"),
 }
-SPLIT_FLAGS = ("train", "test", "query", "istrain", "istest", "isval", "isquery", "isgallery")
+MISSING = ("NaN", "nan", "n/a", "N/A", "#N/A", "NULL", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?")
 REQUIRED = ("path", "identity", "modality")
 HEADER_SEARCH_ROWS = 50
 INVISIBLE = " \0\u200b\ufeff"  # pasted in with a name, these would make a second person of it
@@ -40,6 +40,8 @@ def read_table(path: Path) -> list[tuple[int, dict[str, str]]]:
         row = dict.fromkeys(HEADINGS, "") | {c: cells[at] for c, (at,) in columns.items()}
         if empty := [column for column in REQUIRED if not row[column]]:
             raise ValueError(f"{path}, line {line}: the {empty[0]} cell is empty")
+        if row["identity"] in MISSING:  # All such rows would become one person.
+            raise ValueError(f"{path}, line {line}: expected an identity, got {row['identity']}")
         table.append((line, row))
     return table
 
@@ -70,13 +72,14 @@ def _split_columns(
     """The columns that state a split under another heading, by what they hold."""
     found = []
     for at in sorted(set(range(len(header))).difference(*known.values())):
-        if letters(header[at]) in SPLIT_FLAGS:
+        cells = [row[at] for _, row in rows if row[at]]
+        if 2 * sum(map(bool, map(part_of, cells))) > len(cells):
+            found.append(at)
+        elif part_of(letters(header[at]).removeprefix("is")) and len({*cells}) in (1, 2):
             raise ValueError(
                 f"{path}: the column {header[at]!r} seems to state a split; "
                 "name it 'split', and fill it with train, val, test, query or gallery"
             )
-        if 2 * sum(bool(part_of(cells[at])) for _, cells in rows) > len(rows):
-            found.append(at)
     return found
 
 

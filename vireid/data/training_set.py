@@ -8,14 +8,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from vireid._benchmarks import PUBLIC_BENCHMARKS
 from vireid.data._split import trained_in_version_1
 from vireid.data.dataset import Dataset
+from vireid.data.images import load_image
 from vireid.data.readers import read_dataset
 from vireid.data.records import Label, Record, Source, check_records
 
 #: The dataset of a checkpoint from another code base, which names none.
 SOME_BENCHMARK = "a public benchmark"
+LIKENESS = "~"
+LIKENESSES_PER_PERSON = 8
 
 
 @dataclass(frozen=True)
@@ -30,7 +36,7 @@ class TrainingSet:
         root: Where it was.
         split: RegDB's split.
         names: The people. Exported weights have none.
-        marks: Digests of their pictures and folders, from which no name can be read.
+        marks: Digests of their pictures and folders, and of how a few of the pictures look.
     """
 
     dataset: str | None = None
@@ -41,8 +47,8 @@ class TrainingSet:
 
     @classmethod
     def of(cls, trained: Dataset | Sequence[Record]) -> "TrainingSet":
-        """Of these records, or of a dataset's training and validation records."""
-        records = trained.train + trained.val if isinstance(trained, Dataset) else trained
+        """Of these records, or of a dataset's training records."""
+        records = trained.train if isinstance(trained, Dataset) else trained
         check_records(records)
         # A benchmark is scored as it is, even if its owners filed one picture under two people.
         is_benchmark = isinstance(trained, Dataset) and trained.name in PUBLIC_BENCHMARKS
@@ -53,6 +59,9 @@ class TrainingSet:
         names = {record.identity for record in records}
         # A picture of several people, such as a blank frame, identifies nobody.
         marks = sorted(mark for mark, who in owners.items() if len(who) == 1 and who <= names)
+        marks += sorted(
+            {mark for each in _by_person(records).values() for mark in _likenesses(each)}
+        )
         if (source := records[0].source) is None:
             return cls(names=names, marks=marks)
         split = source.settings.get("split") if source.dataset == "regdb" else None
@@ -73,6 +82,11 @@ class TrainingSet:
                 return frozenset(TrainingSet.of([r for r in records if r.identity in names]).marks)
         return frozenset(self.marks)
 
+    @property
+    def nameless_marks(self) -> list[str]:
+        """Those against which no guessed name can be tested."""
+        return sorted(mark for mark in self.known_marks if not mark.startswith(LIKENESS))
+
     def recognise(self, records: Sequence[Record]) -> list[bool]:
         """For each record, whether the model trained on its person."""
         groups = defaultdict(list)
@@ -82,47 +96,81 @@ class TrainingSet:
         return [r.identity in people[r.source and r.source.root] for r in records]
 
     def _people_among(self, records: list[Record]) -> set[Label]:
-        source, names = records[0].source, set(map(str, self.names))
-        present = {record.identity for record in records}
-        found: set[Label] = set()
-        for record in records if self.known_marks else ():
-            if record.identity not in found and not self.known_marks.isdisjoint(_marks(record)):
-                found.add(record.identity)
-        is_known = bool(names and (found or self._is_at(source)))
-        if is_known:
-            found |= {name for name in present if str(name) in names}
-        if source is None:
-            return found
-        if self.dataset == source.dataset == "regdb" and source.settings["split"] != self.split:
-            return present  # Any two splits share people, whether or not we can tell which.
-        if self.is_version_1 and source.dataset == "folder" and not names:
-            return trained_in_version_1(source.paired) & present
-        if not (is_known or found) and self._used_the_split_of(source):
-            return {r.identity for r in records if r.source and r.source.part in ("train", "val")}
-        return found
+        source, people = records[0].source, _by_person(records)
+        on_regdb = source and self.dataset == source.dataset == "regdb"
+        if source and on_regdb and source.settings["split"] != self.split:
+            return set(people)  # Any two splits share people, whether or not we know which.
+        names = set(map(str, self.names))
+        namesakes = {name for name in people if str(name) in names}
+        if self.known_marks:
+            found = {name for name, own in people.items() if any(map(self._is_marked, own))}
+            if found & namesakes or self._is_at(source) or self._looks_like(people, namesakes):
+                return found | namesakes
+            is_benchmark = source and source.dataset == self.dataset in PUBLIC_BENCHMARKS
+            return found | _training_part(records) if is_benchmark else found
+        if source and not self._may_be(source.dataset):
+            return set()
+        # Class numbers name nobody.
+        if names and (self.dataset or list(self.names) != list(range(len(names)))):
+            return namesakes
+        if source and self.is_version_1 and not (_is_stated(source) and source.root.is_dir()):
+            return trained_in_version_1(source.paired) & set(people)
+        return _training_part(records)
+
+    def _is_marked(self, record: Record) -> bool:
+        with suppress(OSError, ValueError):  # Whoever needs the picture reports it.
+            if not self.known_marks.isdisjoint(_marks(record)):
+                return bool(np.ptp(load_image(record.paths[0]), axis=(0, 1)).any())  # Not blank.
+        return False
 
     def _is_at(self, source: Source | None) -> bool:
-        """Whether this is the model's dataset, though no picture says so."""
-        if source and self.root and Path(self.root).resolve() == source.root.resolve():
-            return True
-        if self.known_marks or (source and self.dataset not in (None, source.dataset)):
-            return False
-        return source is None or set(map(str, self.names)) <= set(map(str, source.paired))
+        return bool(source and self.root and Path(self.root).resolve() == source.root.resolve())
 
-    def _used_the_split_of(self, source: Source) -> bool:
-        """With no better evidence, a model trained on whoever its dataset offers for training."""
-        if source.dataset in PUBLIC_BENCHMARKS and self.dataset in (source.dataset, SOME_BENCHMARK):
-            return True
-        return not self.known_marks and self.dataset in (None, source.dataset)
+    def _looks_like(self, people: dict[Label, list[Record]], namesakes: set[Label]) -> bool:
+        """Whether most namesakes have a training picture, resized or saved in another format."""
+        alike = [not self.known_marks.isdisjoint(_likenesses(people[name])) for name in namesakes]
+        return 2 * sum(alike) > len(alike)
+
+    def _may_be(self, dataset: str) -> bool:
+        if self.dataset == SOME_BENCHMARK:
+            return dataset in PUBLIC_BENCHMARKS
+        return self.dataset in (None, dataset)
+
+
+def _training_part(records: list[Record]) -> set[Label]:
+    """With no better evidence, a model trained on whoever its dataset offers for training."""
+    return {r.identity for r in records if r.source and r.source.part == "train"}
+
+
+def _is_stated(source: Source) -> bool:
+    return source.settings.get("split") == "stated"
+
+
+def _by_person(records: Sequence[Record]) -> dict[Label, list[Record]]:
+    people = defaultdict(list)
+    for record in records:
+        people[record.identity].append(record)
+    return people
 
 
 def _marks(record: Record) -> Iterator[str]:
-    """A digest that follows a picture anywhere, and one for later pictures in the same folder."""
-    with suppress(OSError):  # Whoever needs the picture reports it.
+    """A digest for later pictures in the same folder, and one that follows a picture anywhere."""
+    with suppress(OSError):
         folder = record.paths[0].absolute().parent
         # The folder's number on its disk keeps anyone from testing guessed names.
         yield _digest(ascii((str(folder), folder.stat().st_ino, record.identity)).encode())
         yield _digest(record.paths[0].read_bytes())
+
+
+def _likenesses(records: list[Record]) -> Iterator[str]:
+    """Digests of one person's first pictures, so coarse that re-encoding often leaves them alone."""
+    ordered = sorted(records, key=lambda r: (r.modality, r.paths[0].stem, str(r.camera)))
+    for record in ordered[:LIKENESSES_PER_PERSON]:
+        with suppress(OSError, ValueError):
+            grey = Image.fromarray(load_image(record.paths[0])).convert("L")
+            levels = np.asarray(grey.resize((2, 6), Image.Resampling.BOX)) // 16
+            if np.ptp(levels):
+                yield LIKENESS + _digest(ascii((str(record.identity), levels.tolist())).encode())
 
 
 def _digest(content: bytes) -> str:

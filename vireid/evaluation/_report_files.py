@@ -94,8 +94,12 @@ def _holds(file: Path, reports: Sequence[Report]) -> bool:
     """Whether the file has each row of each report, for the same model and protocol."""
     names = {"model", "split", "queries", "gallery", *MUST_AGREE} - {"rerank", "also_rerank"}
 
-    def rows(some: Sequence[Report]) -> set[tuple[str, str]]:
-        return {(str([r.settings.get(n) for n in names]), row) for r in some for row in r.rows}
+    def rows(some: Sequence[Report]) -> set[tuple[str, str, float]]:
+        return {
+            (str([report.settings.get(name) for name in names]), row, round(scores.mean_ap, 4))
+            for report in some
+            for row, scores in report.rows.items()
+        }
 
     try:
         return rows(reports) <= rows(load_reports(file))

@@ -1,5 +1,6 @@
 """Starting or resuming a run: what may change, whom it trains on, and what is checked first."""
 
+import math
 import time
 import uuid
 import warnings
@@ -61,6 +62,8 @@ def start_run(
         raise ValueError("resuming, or training in several processes, needs the run's folder")
     chosen = {name: value for name, value in given.items() if value is not None}
     chosen |= {n: str(Path(chosen[n]).expanduser().absolute()) for n in chosen.keys() & PLACES}
+    if not 0 <= chosen.get("cache_gb", 0) < math.inf:
+        raise ValueError(f"cache_gb must be a number of at least 0, got {chosen['cache_gb']}")
     home = Path(folder or _new_folder(defaults(chosen) | chosen)).expanduser().absolute()
     with ExitStack() as held:
         if resume and (home / CHECKPOINT).exists():
@@ -123,13 +126,17 @@ def _settings(recipe: Recipe, dataset: Dataset) -> RunSettings:
 
 def _resumed(run: Run, chosen: Recipe, defaults: Callable[[Recipe], Recipe]) -> tuple[Run, Dataset]:
     old = run.settings
-    version_1 = {"test_fraction": DEFAULT_TEST_FRACTION} if old.training_set.is_version_1 else {}
-    recipe = defaults(old.recipe) | old.recipe | version_1
+    version_1 = {"test_fraction": DEFAULT_TEST_FRACTION, "began_as_version_1": True}
+    recipe = (
+        defaults(old.recipe) | old.recipe | (version_1 if old.training_set.is_version_1 else {})
+    )
     for name in sorted(chosen.keys() - FREE_ON_RESUME):
         if chosen[name] != (stored := recipe.get(name)):
             raise ValueError(
                 f"the run has {name} {stored}, so it cannot resume with {chosen[name]}"
             )
+    if run.epoch < chosen.get("epochs", 0) < recipe.get("epochs", 0):
+        _fitted(recipe | chosen, recipe)  # Cut short, it may no longer finish warming up.
     recipe |= chosen
     if recipe.get("epochs", run.epoch) < run.epoch:
         raise ValueError(f"epochs is {recipe['epochs']}, but the run has finished {run.epoch}")
@@ -159,6 +166,7 @@ def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
     if fraction == 0 or (fraction is None and not dataset.test):
         return replace(dataset, test=[])
     dataset.protocol()
+    dataset = replace(dataset, stated=fraction is None)  # So it is scored as evaluation scores it.
     trained = settings.training_set.recognise(dataset.test)
     if leaked := sorted({r.identity for r, on in zip(dataset.test, trained, strict=True) if on}):
         raise ValueError(
