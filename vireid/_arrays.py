@@ -53,9 +53,9 @@ def same_kind(result: Tensor, given: Array) -> Any:
 def as_labels(name: str, labels: Any, length: int) -> np.ndarray:
     """One number or string per item, from any usual container."""
     if isinstance(labels, Tensor):
-        labels = labels.detach().cpu()
+        labels = _label_array(name, labels)
     elif isinstance(labels, list | tuple) and labels and isinstance(labels[0], Tensor):
-        labels = [label.item() for label in labels]
+        labels = [_label_array(name, label).item() for label in labels]
     array = np.asarray(labels)
     if array.dtype.kind in "OT":
         array = np.array(array.tolist())
@@ -65,4 +65,34 @@ def as_labels(name: str, labels: Any, length: int) -> np.ndarray:
         raise ValueError(f"{name} must hold {length} labels, one per item, got shape {array.shape}")
     if array.dtype.kind == "O" or (array.dtype.kind == "f" and np.isnan(array).any()):
         raise ValueError(f"{name} must hold numbers or strings, got a missing value or an object")
+    if array.dtype.kind == "f":
+        _check_exact(name, array, array.dtype, float(np.finfo(array.dtype).eps))
     return array
+
+
+def _label_array(name: str, labels: Tensor) -> np.ndarray:
+    labels = labels.detach().cpu()
+    if not labels.is_floating_point():
+        return labels.numpy()
+    array = (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy()
+    _check_exact(name, array, labels.dtype, torch.finfo(labels.dtype).eps)
+    return array
+
+
+def _check_exact(name: str, labels: np.ndarray, dtype: object, epsilon: float) -> None:
+    """From 2 / epsilon on, a floating type rounds neighbouring whole numbers to one value."""
+    limit, largest = 2 / epsilon, float(np.abs(labels).max(initial=0))
+    if largest >= limit:
+        raise ValueError(
+            f"{name} must be integers or strings from the start: {dtype} cannot tell labels apart "
+            f"from {limit:,.0f} on, got {largest:,.0f}"
+        )
+
+
+def check_infrared(infrared: Tensor, batch_size: int) -> None:
+    """Require one boolean per image. Integer codes are refused: code bases disagree on them."""
+    if not isinstance(infrared, Tensor) or infrared.dtype != torch.bool:
+        found = infrared.dtype if isinstance(infrared, Tensor) else type(infrared).__name__
+        raise TypeError(f"infrared must be a bool tensor, True for infrared images, got {found}")
+    if infrared.shape != (batch_size,):
+        raise ValueError(f"infrared must have shape ({batch_size},), got {tuple(infrared.shape)}")
