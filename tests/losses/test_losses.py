@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from vireid.losses import (
+    HeteroCentreTripletLoss,
     TripletLoss,
     WRTLoss,
+    hetero_centre_triplet_loss,
     sfp_feature_loss,
     sfp_prototype_loss,
     triplet_loss,
@@ -14,7 +16,15 @@ from vireid.losses import (
 )
 
 PAIRS = torch.tensor([0, 0, 1, 1])
-METRICS = [wrt_loss, partial(wrt_loss, form="agw"), triplet_loss]
+
+
+def hetero_centre(features, labels):
+    infrared = torch.arange(len(labels), device=labels.device) % 3 == 0
+    return hetero_centre_triplet_loss(features, labels, infrared, margin=2.0)
+
+
+BY_LABEL = [wrt_loss, partial(wrt_loss, form="agw"), partial(wrt_loss, form="caj"), triplet_loss]
+METRICS = [*BY_LABEL, hetero_centre]
 
 
 def anchors(features, labels, own_positive=False):
@@ -43,14 +53,15 @@ def test_metric_losses_equal_plain_loops_on_any_layout(seed, device):
     pairs, own = list(anchors(features, labels)), anchors(features, labels, own_positive=True)
     margins = [weighted(p, 1) - weighted(n, -1) for p, n in pairs]
     agw = [weighted(p, 1, max(p), 1e-6) - weighted(n, -1, 0, 1e-6) for p, n in own]
-    expected = [mean([math.log1p(math.exp(x)) for x in values]) for values in (margins, agw)]
+    caj = [math.copysign(min(x * x, 88), x) for x in agw]
+    expected = [mean([math.log1p(math.exp(x)) for x in values]) for values in (margins, agw, caj)]
     expected.append(mean([max(0, max(p) - min(n) + 0.7) for p, n in pairs]))
-    losses = WRTLoss(), WRTLoss(form="agw"), TripletLoss(margin=0.7)
+    losses = WRTLoss(), WRTLoss(form="agw"), WRTLoss(form="caj"), TripletLoss(margin=0.7)
     got = [loss(features.to(device), labels.to(device)).item() for loss in losses]
     assert got == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
 
-@pytest.mark.parametrize("loss", METRICS)
+@pytest.mark.parametrize("loss", BY_LABEL)
 def test_gradients_are_right_and_order_and_offset_do_not_matter(loss):
     features = torch.randn(7, 3, dtype=torch.float64, requires_grad=True)
     labels, order = torch.tensor([0, 1, 0, 2, 1, 0, 3]), torch.randperm(7)
@@ -65,6 +76,7 @@ def test_gradients_are_right_and_order_and_offset_do_not_matter(loss):
         ([0, 1, 30, 31], torch.float32, "agw", pytest.approx(1.124, abs=1e-3)),
         ([5, 5, 5, 5], torch.float32, "paper", pytest.approx(math.log(2))),
         ([0, 100, 0, 100], torch.float32, "paper", pytest.approx(100)),
+        ([0, 100, 0, 100], torch.float32, "caj", pytest.approx(88)),
         ([300, 301, 303, 304], torch.float16, "paper", pytest.approx(0.1731, abs=1e-4)),
         ([300, 301, 303, 304], torch.float16, "agw", pytest.approx(0.1353, abs=1e-4)),
     ],
@@ -96,6 +108,54 @@ def test_every_loss_is_finite_and_unaffected_by_autocast(dtype, labels, device):
         assert value.equal(loss(features.float(), labels))
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_hetero_centre_loss_equals_a_plain_loop_on_any_layout(seed, device):
+    torch.manual_seed(seed)
+    features, labels = torch.randn(13, 4), 1000 * torch.randint(1 + seed, (13,))
+    infrared, groups = torch.rand(13) < 0.4, {}
+    for row, label, side in zip(features.tolist(), labels.tolist(), infrared.tolist(), strict=True):
+        groups.setdefault((label, side), []).append(row)
+    centres = {key: list(map(mean, zip(*rows, strict=True))) for key, rows in groups.items()}
+    terms = []
+    for (label, side), centre in centres.items():
+        others = [math.dist(centre, other) for key, other in centres.items() if key[0] != label]
+        if others and (label, not side) in centres:
+            terms.append(max(0, math.dist(centre, centres[label, not side]) - min(others) + 0.3))
+    got = HeteroCentreTripletLoss()(*(x.to(device) for x in (features, labels, infrared)))
+    assert got.item() == pytest.approx(mean(terms), abs=1e-5)
+
+
+def test_hetero_centre_gradients_are_right_and_order_offset_and_repeats_do_not_matter():
+    features = torch.randn(9, 3, dtype=torch.float64, requires_grad=True)
+    labels, infrared = torch.tensor([0, 1, 0, 2, 1, 0, 3, 2, 0]), torch.arange(9) < 4
+    loss = partial(hetero_centre_triplet_loss, margin=2.0)
+    assert torch.autograd.gradcheck(lambda x: loss(x, labels, infrared), features)
+    rows = torch.cat([torch.randperm(9), torch.tensor([1, 1, 6])])  # Each is a centre by itself.
+    moved = loss(features[rows] + 1e3, labels[rows], infrared[rows])
+    torch.testing.assert_close(moved, loss(features, labels, infrared))
+    assert moved > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("loss", [*METRICS, lambda x, y: sfp_prototype_loss(x, x, y)])
+def test_labels_that_may_have_merged_are_refused_unread(loss, dtype):
+    with pytest.raises(TypeError, match=f"^labels must.*{dtype}"):
+        loss(torch.ones(4, 2, device="meta"), PAIRS.to("meta", dtype))
+
+
+@pytest.mark.parametrize("loss", METRICS)
+def test_large_identities_stay_apart_and_no_value_is_read(loss):
+    features = torch.randn(4, 3)
+    for labels in (PAIRS + 2**60, PAIRS.double() + 2**40):
+        assert loss(features, labels).equal(loss(features, PAIRS))
+    assert loss(features.to("meta"), PAIRS.to("meta")).shape == ()
+
+
+def test_modules_show_their_settings():
+    modules = WRTLoss(form="caj"), TripletLoss(margin=0.5), HeteroCentreTripletLoss()
+    assert [module.extra_repr() for module in modules] == ["form='caj'", "margin=0.5", "margin=0.3"]
+
+
 def test_sfp_terms_equal_plain_loops_and_spare_the_teacher():
     student, teacher, prototypes = (torch.randn(n, 5, requires_grad=True) for n in (4, 4, 3))
     distances = map(math.dist, student.tolist(), teacher.tolist())
@@ -122,6 +182,9 @@ def test_metric_losses_compile_without_a_graph_break(loss):
         (lambda: wrt_loss(torch.ones(4, 2), [0, 0, 1, 1]), "labels"),
         (lambda: WRTLoss(form="other"), "form"),
         (lambda: TripletLoss(margin=-1), "margin"),
+        (lambda: HeteroCentreTripletLoss(margin=math.nan), "margin"),
+        (lambda: hetero_centre_triplet_loss(torch.ones(4, 2), PAIRS, PAIRS), "infrared"),
+        (lambda: hetero_centre_triplet_loss(torch.ones(4, 2), PAIRS, PAIRS[:1] > 0), "infrared"),
         (lambda: sfp_feature_loss(torch.ones(4, 2), torch.ones(1, 2)), "teacher"),
         (lambda: sfp_prototype_loss(torch.ones(4, 2), torch.ones(2, 3), PAIRS), "prototypes"),
     ],

@@ -1,16 +1,20 @@
 """Losses on pooled features.
 
 Each works in at least float32 whatever the autocast, checks shapes and never values, and returns a
-scalar with finite gradients for any batch layout.
+scalar with finite gradients for any batch layout. Labels in float32 or a narrower floating type are
+refused, since those types round large identities together.
 """
 
+from vireid.losses.hetero_centre import HeteroCentreTripletLoss, hetero_centre_triplet_loss
 from vireid.losses.sfp import sfp_feature_loss, sfp_prototype_loss
 from vireid.losses.triplet import TripletLoss, triplet_loss
 from vireid.losses.wrt import WRTLoss, wrt_loss
 
 __all__ = [
+    "HeteroCentreTripletLoss",
     "TripletLoss",
     "WRTLoss",
+    "hetero_centre_triplet_loss",
     "sfp_feature_loss",
     "sfp_prototype_loss",
     "triplet_loss",

@@ -14,6 +14,11 @@ class Pairs(NamedTuple):
     positive: Tensor
     negative: Tensor
 
+    def among(self, rows: Tensor) -> "Pairs":
+        """Only the pairs of which the ``(B,)`` mask holds both."""
+        both = rows[:, None] & rows
+        return Pairs(self.distances, self.positive & both, self.negative & both)
+
     def mean_over_anchors(self, losses: Tensor) -> Tensor:
         """The mean over anchors with both a positive and a negative; zero if there is none."""
         usable = self.positive.any(1) & self.negative.any(1)
@@ -33,6 +38,12 @@ def check_labels(labels: Tensor, batch_size: int) -> None:
     check_type("labels", labels, Tensor)
     if labels.shape != (batch_size,):
         raise ValueError(f"labels must have shape ({batch_size},), got {tuple(labels.shape)}")
+    # Judged by type, since reading values would wait for the device. float64 is exact to 9e15.
+    if labels.is_complex() or (labels.is_floating_point() and labels.dtype != torch.float64):
+        raise TypeError(
+            f"labels must be integers, got {labels.dtype}, which rounds large identities together; "
+            "keep them as integers from the start"
+        )
 
 
 def class_numbers(labels: Tensor, batch_size: int) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from vireid.losses._pairs import batch_pairs
+from vireid.losses._pairs import Pairs, batch_pairs
 
 
 def triplet_loss(features: Tensor, labels: Tensor, *, margin: float = 0.3) -> Tensor:
@@ -17,7 +17,7 @@ def triplet_loss(features: Tensor, labels: Tensor, *, margin: float = 0.3) -> Te
 
     Args:
         features: ``(B, D)``, before any BNNeck or normalisation.
-        labels: ``(B,)`` identities.
+        labels: ``(B,)`` identities, as integers.
         margin: :math:`m`. The HHCR paper states none.
 
     Example:
@@ -25,14 +25,17 @@ def triplet_loss(features: Tensor, labels: Tensor, *, margin: float = 0.3) -> Te
         >>> triplet_loss(torch.tensor([[0.0], [2.0], [3.0], [4.0]]), torch.tensor([0, 0, 1, 1]))
         tensor(0.4000)
     """
-    _check_margin(margin)
-    pairs = batch_pairs(features, labels)
+    check_margin(margin)
+    return batch_hard(batch_pairs(features, labels), margin)
+
+
+def batch_hard(pairs: Pairs, margin: float) -> Tensor:
     hardest_positive = pairs.distances.where(pairs.positive, 0).amax(1)
     hardest_negative = pairs.distances.where(pairs.negative, torch.inf).amin(1)
     return pairs.mean_over_anchors((hardest_positive - hardest_negative + margin).relu())
 
 
-def _check_margin(margin: float) -> None:
+def check_margin(margin: float) -> None:
     if not 0 <= margin < torch.inf:
         raise ValueError(f"margin must be a finite number of at least 0, got {margin}")
 
@@ -48,9 +51,12 @@ class TripletLoss(nn.Module):
 
     def __init__(self, *, margin: float = 0.3) -> None:
         super().__init__()
-        _check_margin(margin)
+        check_margin(margin)
         self.margin = margin
 
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         """The loss of ``(B, D)`` features with ``(B,)`` labels."""
         return triplet_loss(features, labels, margin=self.margin)
+
+    def extra_repr(self) -> str:
+        return f"margin={self.margin}"

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from vireid._checks import check_choice
 from vireid.losses._pairs import Pairs, batch_pairs
 
-Form = Literal["paper", "agw"]
-FORMS = ("paper", "agw")
+Form = Literal["paper", "agw", "caj"]
+FORMS = ("paper", "agw", "caj")
+CAJ_CEILING = 88
 
 
 def wrt_loss(features: Tensor, labels: Tensor, *, form: Form = "paper") -> Tensor:
@@ -27,10 +28,12 @@ def wrt_loss(features: Tensor, labels: Tensor, *, form: Form = "paper") -> Tenso
 
     Args:
         features: ``(B, D)``, before any BNNeck or normalisation.
-        labels: ``(B,)`` identities.
+        labels: ``(B,)`` identities, as integers.
         form: ``"agw"`` is the form behind most published figures. There every anchor counts and is
             its own positive, and :math:`10^{-6}` is added to each softmax's denominator, so the
-            negatives' weights fade away at distances beyond about 14.
+            negatives' weights fade away at distances beyond about 14. ``"caj"`` has AGW's weights,
+            and replaces the softplus's argument :math:`\delta` with
+            :math:`\operatorname{sign}(\delta) \min(\delta^2, 88)`.
 
     Example:
         >>> import torch
@@ -40,14 +43,19 @@ def wrt_loss(features: Tensor, labels: Tensor, *, form: Form = "paper") -> Tenso
     check_choice("form", form, FORMS)
     pairs = batch_pairs(features, labels)
     if form == "agw":
-        return _agw_loss(pairs)
+        return F.softplus(_agw_gaps(pairs)).mean()
+    if form == "caj":
+        gaps = _agw_gaps(pairs)
+        return F.softplus(gaps.sign() * gaps.square().clamp(max=CAJ_CEILING)).mean()
     distances, lowest = pairs.distances, torch.finfo(pairs.distances.dtype).min
     positive = distances.where(pairs.positive, lowest).softmax(1)
     negative = (-distances).where(pairs.negative, lowest).softmax(1)
     return pairs.mean_over_anchors(F.softplus(((positive - negative) * distances).sum(1)))
 
 
-def _agw_loss(pairs: Pairs) -> Tensor:
+def _agw_gaps(pairs: Pairs) -> Tensor:
+    """Each anchor's weighted positive distance less its weighted negative distance."""
+
     def weights(scores: Tensor) -> Tensor:
         powers = scores.exp()
         return powers / (powers.sum(1, keepdim=True) + 1e-6)
@@ -55,7 +63,7 @@ def _agw_loss(pairs: Pairs) -> Tensor:
     within = pairs.distances.masked_fill(pairs.negative, -torch.inf)
     positive = weights(within - within.amax(1, keepdim=True))
     negative = weights((-pairs.distances).where(pairs.negative, -torch.inf))
-    return F.softplus(((positive - negative) * pairs.distances).sum(1)).mean()
+    return ((positive - negative) * pairs.distances).sum(1)
 
 
 class WRTLoss(nn.Module):
@@ -75,3 +83,6 @@ class WRTLoss(nn.Module):
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         """The loss of ``(B, D)`` features with ``(B,)`` labels."""
         return wrt_loss(features, labels, form=self.form)
+
+    def extra_repr(self) -> str:
+        return f"form={self.form!r}"
