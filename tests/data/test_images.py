@@ -137,3 +137,10 @@ def test_bad_arguments(tmp_path):
     for size in (8, (8,), (0, 8), (8, 2.5)):
         with pytest.raises((ValueError, TypeError), match="size"):
             load_image(image, size)
+
+
+@pytest.mark.parametrize("resample", ["lanczos", "bilinear", "bicubic"])
+def test_each_filter_is_pillows(resample):
+    picture = Image.fromarray(COLOURS)
+    expected = picture.resize((13, 20), Image.Resampling[resample.upper()])
+    assert (load_image(picture, (20, 13), resample) == np.asarray(expected)).all()

@@ -18,7 +18,11 @@ from vireid._memory import check_fits, naming_memory_errors
 
 __all__ = ["load_image"]
 
-FILTERS = {"lanczos": Image.Resampling.LANCZOS, "bilinear": Image.Resampling.BILINEAR}
+FILTERS = {
+    "lanczos": Image.Resampling.LANCZOS,
+    "bilinear": Image.Resampling.BILINEAR,
+    "bicubic": Image.Resampling.BICUBIC,
+}
 LONGEST_SIDE = 8192
 DECODING_ERRORS = (
     OSError,
@@ -45,7 +49,7 @@ def load_image(
     Args:
         source: A file or a PIL image, which is left as it is.
         size: ``(height, width)`` to resize to, each at most 8,192.
-        resample: ``"lanczos"`` or ``"bilinear"``.
+        resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
 
     Returns:
         A new uint8 array of shape ``(height, width, 3)``.
