@@ -46,6 +46,47 @@ def test_a_batch_that_does_not_split_is_refused(ranks):
         IdentitySampler(people(9), world_size=ranks)
 
 
+def uneven_people():
+    return [record for n in range(2, 9) for record in people(n, 2, 2)]
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+def test_passes_differ_and_keep_one_length_when_no_epoch_is_set(replacement):
+    sampler = IdentitySampler(uneven_people(), 3, 2, replacement=replacement)
+    length = len(sampler)
+    assert replacement or len({len(sampler.epoch(n)) for n in range(8)}) > 1
+    for number in range(8):
+        iter(sampler)  # As a DataLoader with workers does.
+        batches, epoch = list(sampler), sampler.epoch(number)
+        assert len(batches) == len(sampler) == length and batches[: len(epoch)] == epoch[:length]
+
+
+@pytest.mark.parametrize("replacement", [True, False])
+def test_set_epoch_chooses_the_batches_and_their_count(replacement):
+    sampler = IdentitySampler(uneven_people(), 3, 2, replacement=replacement)
+    for number in (5, 0, 1, 2, 3, 4, 5):
+        sampler.set_epoch(number)
+        assert list(sampler) == list(sampler) == sampler.epoch(number)
+        assert len(sampler) == len(sampler.epoch(number))
+    with pytest.raises(ValueError, match="epoch must be at least 0"):
+        sampler.set_epoch(-1)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "process group"])
+def test_ranks_that_start_after_the_sampler_is_built_get_their_own_share(launcher, monkeypatch):
+    records = people(9)
+    expected = [IdentitySampler(records, rank=1, world_size=2), IdentitySampler(records)]
+    expected = [sampler.epoch(0) for sampler in expected]
+    samplers = IdentitySampler(records), IdentitySampler(records, world_size=1)
+    if launcher == "torchrun":
+        monkeypatch.setenv("RANK", "1")
+        monkeypatch.setenv("WORLD_SIZE", "2")
+    else:
+        for name, value in {"is_initialized": True, "get_rank": 1, "get_world_size": 2}.items():
+            monkeypatch.setattr(f"torch.distributed.{name}", lambda value=value: value)
+    assert list(map(list, samplers)) == expected
+
+
 def test_epoch_lengths_follow_the_papers():
     assert len(IdentitySampler(people(206, 10, 10)).epoch(0)) == 65
     assert len(IdentitySampler(people(16, frames=24), 8, 2).epoch(0)) == 16 * 5 // 16

@@ -2,16 +2,25 @@
 
 import itertools
 import math
+import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 
 import numpy as np
+import torch.distributed as dist
 
 from vireid._checks import check_count
 from vireid.data.records import Label, Record, check_records
 
 FRAMES_PER_TRACKLET = 6
+
+
+class SeededIndex(int):
+    """A record's number that carries the seed for its frames: only indices reach a worker."""
+
+    seed: tuple[int, ...]
 
 
 class IdentitySampler:
@@ -21,6 +30,10 @@ class IdentitySampler:
     ⌊max(visible, infrared) / PK⌋ + 1 batches, or MITML's ⌊min(visible, infrared) / PK⌋ for
     tracklets. An epoch depends only on the seed and its number, so there is no state to save.
     An identity seen in one modality alone is left out, with a warning that names it.
+
+    It is a ``batch_sampler`` for torch's ``DataLoader``. Each pass is the next epoch, from 0, until
+    :meth:`set_epoch` is called. Under Lightning with several devices, pass its trainer
+    ``use_distributed_sampler=False``: the sampler splits each batch among the processes itself.
 
     Args:
         records: The training set.
@@ -32,7 +45,9 @@ class IdentitySampler:
         seed: The same on every rank.
         rank: This process's number. The ranks split each batch: first its instances, so that
             each sees as many identities as it can, and then its identities.
-        world_size: The number of processes.
+        world_size: The number of processes. By default, this and the rank are those of
+            ``torch.distributed`` or ``torchrun`` when an epoch is drawn. With 1, every process
+            gets whole batches.
 
     Example:
         >>> from vireid.data import Record
@@ -51,25 +66,18 @@ class IdentitySampler:
         steps: int | None = None,
         replacement: bool = True,
         seed: int = 0,
-        rank: int = 0,
-        world_size: int = 1,
+        rank: int | None = None,
+        world_size: int | None = None,
     ) -> None:
         check_records(records)
         check_count("identities", identities)
         check_count("instances", instances)
         check_count("steps", 1 if steps is None else steps)
         check_count("seed", seed, minimum=0)
-        check_count("rank", rank, minimum=0)
-        check_count("world_size", world_size, minimum=rank + 1)
         self._people = _by_identity_and_modality(records)
         self._width, self._instances = identities, instances
-        across = math.gcd(world_size, instances)
-        down = world_size // across
-        if down > 1 and (identities % down or identities < 2 * down):
-            raise ValueError(
-                f"{identities} identities with {instances} instances cannot be split evenly among "
-                f"{world_size} processes with at least two identities each"
-            )
+        self._rank, self._world_size = rank, world_size
+        self._share()  # Refuses now what cannot be split.
         if len(self._people) < self._width:
             raise ValueError(
                 f"a batch needs {self._width} identities seen in both modalities, "
@@ -81,17 +89,74 @@ class IdentitySampler:
             tracklets = any(len(record.paths) > 1 for record in records)
             steps = max(1, int(batches.min())) if tracklets else int(batches.max()) + 1
         self._steps, self._replacement, self._seed = steps, replacement, seed
-        self._share = np.s_[rank // across :: down, :, rank % across :: across]
+        self._chosen: int | None = None
+        self._next = 0
 
     def epoch(self, number: int) -> list[list[int]]:
         """This rank's batches for a zero-based epoch, as indices into the records."""
         check_count("number", number, minimum=0)
+        return self._batches(number, self._steps)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make every pass give that :meth:`epoch`, until the next call, as torch's samplers do."""
+        check_count("epoch", epoch, minimum=0)
+        self._chosen = epoch
+
+    def __len__(self) -> int:
+        """The batches in a pass.
+
+        Without replacement, epochs differ by a few batches. Unless :meth:`set_epoch` has chosen
+        one, each is cut or topped up to the first's length, which a schedule may have relied on.
+        """
+        return self._steps or len(self.epoch(self._chosen or 0))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # A generator, so that the iterator which a DataLoader makes and drops uses up no epoch.
+        number = self._next if self._chosen is None else self._chosen
+        self._next = number + 1
+        rank, _ = self._place()
+        for step, batch in enumerate(self._batches(number, len(self))):
+            indices = list(map(SeededIndex, batch))
+            for row, index in enumerate(indices):
+                index.seed = (self._seed, number, step, rank, row)
+            yield list(indices)
+
+    @property
+    def sampler(self) -> SimpleNamespace:
+        """Where Lightning announces each epoch, so that a resumed fit does not start from 0.
+
+        :meta private:
+        """
+        return SimpleNamespace(set_epoch=lambda epoch: setattr(self, "_next", epoch))
+
+    def _batches(self, number: int, steps: int | None) -> list[list[int]]:
         rng = np.random.default_rng([self._seed, number])
         draw = self._independent if self._replacement else self._exhaustive
-        passes = itertools.repeat(rng, self._steps or 1)
-        batches = itertools.islice(itertools.chain.from_iterable(map(draw, passes)), self._steps)
-        layout = (self._width, 2, self._instances)
-        return [np.reshape(groups, layout)[self._share].ravel().tolist() for groups in batches]
+        passes = itertools.repeat(rng, steps or 1)
+        batches = itertools.islice(itertools.chain.from_iterable(map(draw, passes)), steps)
+        layout, share = (self._width, 2, self._instances), self._share()
+        return [np.reshape(groups, layout)[share].ravel().tolist() for groups in batches]
+
+    def _place(self) -> tuple[int, int]:
+        """The rank and the world's size. Lightning may start its processes after we are built."""
+        rank, size = _launched_place()
+        size = size if self._world_size is None else self._world_size
+        rank = (0 if size == 1 else rank) if self._rank is None else self._rank
+        check_count("rank", rank, minimum=0)
+        check_count("world_size", size, minimum=rank + 1)
+        return rank, size
+
+    def _share(self) -> tuple[slice, ...]:
+        """This rank's part of an (identities, 2, instances) batch."""
+        rank, size = self._place()
+        across = math.gcd(size, self._instances)
+        down = size // across
+        if down > 1 and (self._width % down or self._width < 2 * down):
+            raise ValueError(
+                f"{self._width} identities with {self._instances} instances cannot be split evenly "
+                f"among {size} processes with at least two identities each"
+            )
+        return np.s_[rank // across :: down, :, rank % across :: across]
 
     def _independent(self, rng: np.random.Generator) -> Iterator[list[np.ndarray]]:
         chosen = [self._people[n] for n in rng.choice(len(self._people), self._width, False)]
@@ -106,6 +171,15 @@ class IdentitySampler:
         while len(stacks) >= self._width:
             yield [stacks[n].pop() for n in rng.choice(len(stacks), self._width, False)]
             stacks = [stack for stack in stacks if stack]
+
+
+def _launched_place() -> tuple[int, int]:
+    """The process group's rank and size or, before there is one, those that torchrun gave."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
 
 
 def _by_identity_and_modality(records: Sequence[Record]) -> list[list[np.ndarray]]:

@@ -1,19 +1,38 @@
-"""The papers' augmentations, on whole batches, on the batch's device, with no host wait."""
+"""The papers' recipes, on whole batches, on the batch's device, with no host wait."""
 
-import math
-from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
-from vireid._autocast import autocast_off
+from vireid._arrays import check_infrared
 from vireid._checks import check_choice, check_type
+from vireid.data.augmentations import (
+    ERASED_COLOUR,
+    LUMA,
+    channel_adaptive_grey,
+    channel_exchange,
+    channel_random_erasing,
+    crop_and_flip,
+    per_channel,
+    random_channel_copy,
+    random_erasing,
+)
+from vireid.data.batch import Batch, BatchWithoutShapes
+
+__all__ = [
+    "DEVIATION",
+    "ERASED_COLOUR",
+    "LUMA",
+    "MEAN",
+    "Augmented",
+    "augment",
+    "augment_batch",
+    "normalize",
+]
 
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-ERASED_COLOUR = (0.4914, 0.4822, 0.4465)
-LUMA = (0.2989, 0.5870, 0.1140)
-PADDING, PAPER_WIDTH = 10, 144
+RECIPES = ("scrl", "cri", "agw")
 
 
 class Augmented(NamedTuple):
@@ -36,34 +55,36 @@ def normalize(images: Tensor) -> Tensor:
     tensor([-2.1179, -2.0357, -1.8044])
     """
     _check_pixels("images", images, (1, 3))
-    scale, shift = _normalisation(images)
-    return images.expand(*images.shape[:-3], 3, -1, -1).float().mul_(scale).add_(shift)
+    colour = images.expand(*images.shape[:-3], 3, -1, -1).float()
+    scale = [1 / (255 * deviation) for deviation in DEVIATION]
+    shift = [-mean / deviation for mean, deviation in zip(MEAN, DEVIATION, strict=True)]
+    return colour.mul_(per_channel(scale, colour)).add_(per_channel(shift, colour))
 
 
 def augment(
     images: Tensor,
     shapes: Tensor | None = None,
     *,
-    recipe: Literal["scrl", "cri"] = "scrl",
-    generator: torch.Generator | None = None,
+    recipe: Literal["scrl", "cri", "agw"] = "scrl",
+    generator: Generator | None = None,
 ) -> Augmented:
     """Augment and normalise a batch. Every image, and every frame, gets its own draw.
 
-    Both recipes pad by 10 pixels, crop and flip. Images narrower than the papers' 144 pixels get
-    proportionally less padding. A shape map shares its image's crop and flip, and nothing else.
+    Every recipe starts with :func:`crop_and_flip`. A shape map shares its image's crop and flip,
+    and nothing else.
 
     ``"scrl"``
-        Pads with zeros. After normalising come CAJ's channel random erasing (probability 0.5,
-        2–40% of the area) and channel adaptive grey (R, G or B a quarter of the time each, luma an
-        eighth).
+        Then :func:`normalize`, :func:`channel_random_erasing` and :func:`channel_adaptive_grey`.
     ``"cri"``
-        SAAI's. Pads by mirroring, copies R, G or B to all channels with probability 1/11 each,
-        normalises, and erases with Gaussian noise (probability 0.5, 2–33% of the area).
+        SAAI's, which pads by mirroring. Then :func:`random_channel_copy`, :func:`normalize` and
+        :func:`random_erasing`.
+    ``"agw"``
+        Then only :func:`normalize`.
 
     Args:
         images: uint8 ``(B, 3, H, W)`` or ``(B, T, 3, H, W)``.
         shapes: uint8, laid out like the images with one channel.
-        recipe: ``"scrl"`` or ``"cri"``.
+        recipe: ``"scrl"``, ``"cri"`` or ``"agw"``. For CAJ's, see :func:`augment_batch`.
         generator: The source of randomness, on the images' device.
 
     Example:
@@ -72,22 +93,101 @@ def augment(
         >>> augment(images, shapes).shapes.shape
         torch.Size([8, 3, 64, 32])
     """
-    check_choice("recipe", recipe, ("scrl", "cri"))
+    if recipe == "caj":
+        raise ValueError('recipe "caj" needs the modalities and adds images: use augment_batch')
+    check_choice("recipe", recipe, RECIPES)
+    _check_images_and_shapes(images, shapes)
+    pixels = images if shapes is None else torch.cat([images, shapes], dim=-3)
+    pixels = crop_and_flip(pixels, mirror=recipe == "cri", generator=generator)
+    images = pixels[..., :3, :, :]
+    if recipe == "scrl":
+        images = channel_random_erasing(normalize(images), generator=generator)
+        images = channel_adaptive_grey(images, generator=generator)
+    elif recipe == "cri":
+        images = random_channel_copy(images, generator=generator)
+        images = random_erasing(normalize(images), generator=generator)
+    else:
+        images = normalize(images)
+    return Augmented(images, None if shapes is None else normalize(pixels[..., 3:, :, :]))
+
+
+def augment_batch(
+    batch: Batch | BatchWithoutShapes,
+    recipe: Literal["scrl", "cri", "agw", "caj"] = "scrl",
+    *,
+    generator: Generator | None = None,
+    device: torch.device | str | None = None,
+) -> Batch:
+    """Augment and normalise a batch from a :class:`Loader` or an :class:`ImageDataset`.
+
+    ``"caj"`` crops, flips and erases every image (:func:`channel_random_erasing`), and gives the
+    infrared ones :func:`channel_adaptive_grey`. After them it appends a second, independent view of
+    each visible image, erased and then given :func:`channel_exchange`, so 64 images become 96.
+    It always appends ``B // 2``, so that shapes are static: if the modalities are not balanced,
+    those are the first visible images, and then infrared ones, which are augmented as infrared.
+
+    Args:
+        batch: uint8 images or tracklets, in any order.
+        recipe: ``"caj"``, or one of :func:`augment`'s.
+        generator: The source of randomness, on the device that does the work.
+        device: Move the batch there first. By default it stays where it is.
+
+    Returns:
+        Normalised float32 images and shapes, with the modality and the label of each.
+
+    Example:
+        >>> import torch
+        >>> images, rows = torch.randint(256, (64, 3, 32, 16), dtype=torch.uint8), torch.arange(64)
+        >>> batch = augment_batch(Batch(images, None, rows % 8 >= 4, rows // 8), "caj")
+        >>> batch.images.shape, batch.labels.shape, int(batch.infrared.sum())
+        (torch.Size([96, 3, 32, 16]), torch.Size([96]), 32)
+    """
+    check_choice("recipe", recipe, (*RECIPES, "caj"))
+    batch = _checked(batch, device)
+    if recipe == "caj":
+        return _augment_as_caj(batch, generator)
+    images, shapes = augment(batch.images, batch.shapes, recipe=recipe, generator=generator)
+    return Batch(images, shapes, batch.infrared, batch.labels)
+
+
+def _augment_as_caj(batch: Batch, generator: Generator | None) -> Batch:
+    count = len(batch.images)
+    # Selecting by the mask would wait for the device; sorting puts the visible images first.
+    again = batch.infrared.byte().argsort(stable=True)[: count // 2]
+    images, infrared, labels = (
+        torch.cat([column, column[again]])
+        for column in (batch.images, batch.infrared, batch.labels)
+    )
+    shapes = None if batch.shapes is None else torch.cat([batch.shapes, batch.shapes[again]])
+    images, shapes = augment(images, shapes, recipe="agw", generator=generator)
+    erased = channel_random_erasing(images, generator=generator)
+    by_day = torch.cat([erased[:count], channel_exchange(erased[count:], generator=generator)])
+    by_night = channel_adaptive_grey(erased, generator=generator)
+    images = by_night.where(infrared.view(-1, *[1] * (images.ndim - 1)), by_day)
+    return Batch(images, shapes, infrared, labels)
+
+
+def _checked(batch: Batch | BatchWithoutShapes, device: torch.device | str | None) -> Batch:
+    if not isinstance(batch, BatchWithoutShapes):
+        check_type("batch", batch, Batch)
+    _check_images_and_shapes(batch.images, batch.shapes)
+    check_infrared(batch.infrared, len(batch.images))
+    check_type("labels", batch.labels, Tensor)
+    if batch.labels.shape != batch.infrared.shape:
+        raise ValueError(
+            f"labels must have shape ({len(batch.images)},), got {tuple(batch.labels.shape)}"
+        )
+    to_gpu = device is not None and torch.device(device).type == "cuda"
+    columns = batch.images, batch.shapes, batch.infrared, batch.labels
+    return Batch._make(c if c is None else c.to(device, non_blocking=to_gpu) for c in columns)
+
+
+def _check_images_and_shapes(images: Tensor, shapes: Tensor | None) -> None:
     _check_pixels("images", images, (3,))
-    if generator is not None:
-        check_type("generator", generator, torch.Generator)
-    layout, grey = images.shape, images[..., :1, :, :]
     if shapes is not None:
         _check_pixels("shapes", shapes, (1,))
-        if shapes.shape != grey.shape:
-            raise ValueError(f"shapes must be {tuple(grey.shape)}, got {tuple(shapes.shape)}")
-    pixels = torch.cat([images, grey if shapes is None else shapes], dim=-3)
-    pixels = pixels.reshape(-1, *pixels.shape[-3:])
-    pixels = _crop_and_flip(pixels, generator, mirror=recipe == "cri")
-    with autocast_off(pixels):
-        colour = _grey_and_erase(pixels[:, :3], recipe, generator)
-    outline = None if shapes is None else normalize(pixels[:, 3:]).reshape(layout)
-    return Augmented(colour.reshape(layout), outline)
+        if shapes.shape != (layout := images[..., :1, :, :].shape):
+            raise ValueError(f"shapes must be {tuple(layout)}, got {tuple(shapes.shape)}")
 
 
 def _check_pixels(name: str, pixels: Tensor, channels: tuple[int, ...]) -> None:
@@ -98,95 +198,3 @@ def _check_pixels(name: str, pixels: Tensor, channels: tuple[int, ...]) -> None:
         raise ValueError(
             f"{name} must have shape (B, {channels[-1]}, H, W), got {tuple(pixels.shape)}"
         )
-
-
-def _normalisation(like: Tensor) -> tuple[Tensor, Tensor]:
-    """The (3, 1, 1) scale and shift from uint8 to normalised values."""
-    shift = [-mean / deviation for mean, deviation in zip(MEAN, DEVIATION, strict=True)]
-    return _per_channel([1 / (255 * d) for d in DEVIATION], like), _per_channel(shift, like)
-
-
-def _per_channel(values: list[float] | tuple[float, ...], like: Tensor) -> Tensor:
-    # torch.tensor(values, device=...) would make the host wait for the device.
-    return torch.tensor(values, dtype=torch.float32).to(like.device, non_blocking=True)[
-        :, None, None
-    ]
-
-
-def _crop_and_flip(pixels: Tensor, generator: torch.Generator | None, *, mirror: bool) -> Tensor:
-    """Pad, crop and flip (B, 4, H, W) by looking up each output pixel; nothing is really padded."""
-    count, _, height, width = pixels.shape
-    draw = partial(torch.randint, size=(count, 1), generator=generator, device=pixels.device)
-    padding = min(PADDING, round(PADDING * width / PAPER_WIDTH))
-    rows = torch.arange(height, device=pixels.device) + draw(-padding, padding + 1)
-    columns = torch.arange(width, device=pixels.device) + draw(-padding, padding + 1)
-    columns = torch.where(draw(0, 2).bool(), columns.flip(1), columns)
-    source_rows, source_columns = _reflected(rows, height), _reflected(columns, width)
-    planes = torch.arange(count * 4, device=pixels.device).view(count, 4, 1) * height
-    lines = pixels.reshape(-1, width).index_select(0, (planes + source_rows[:, None]).flatten())
-    pixels = lines.view(pixels.shape).gather(3, source_columns[:, None, None].expand_as(pixels))
-    if not mirror:
-        pixels *= (rows == source_rows).byte()[:, None, :, None]
-        pixels *= (columns == source_columns).byte()[:, None, None]
-    return pixels
-
-
-def _reflected(index: Tensor, size: int) -> Tensor:
-    return torch.minimum(index % (2 * size), (-1 - index) % (2 * size))
-
-
-def _grey_and_erase(pixels: Tensor, recipe: str, generator: torch.Generator | None) -> Tensor:
-    choice = torch.rand(len(pixels), generator=generator, device=pixels.device)
-    scale, shift = _normalisation(pixels)
-    if recipe == "scrl":
-        mix = _grey_mixes(choice * 4, luma_until=3.5)
-        colour = _recolour(pixels, mix * scale.flatten(), mix @ shift[..., 0])
-        erased = _rectangles(colour, generator, largest=0.4, attempts=100, log_ratio=False)
-        filling = (mix @ _per_channel(ERASED_COLOUR, pixels)[..., 0])[..., None]
-    else:
-        mix = _grey_mixes(choice * 11, luma_until=3)
-        colour = _recolour(pixels, scale[..., 0] * mix, shift[..., 0])
-        erased = _rectangles(colour, generator, largest=0.33, attempts=10, log_ratio=True)
-        filling = torch.empty_like(colour).normal_(generator=generator)
-    return torch.where(erased, filling, colour, out=colour)
-
-
-def _rectangles(
-    images: Tensor,
-    generator: torch.Generator | None,
-    largest: float,
-    attempts: int,
-    log_ratio: bool,
-) -> Tensor:
-    """A (B, 1, H, W) mask: for half of the images, the first random rectangle that fits."""
-    count, _, height, width = images.shape
-    uniform = partial(torch.rand, generator=generator, device=images.device)
-    area = (0.02 + (largest - 0.02) * uniform(count, attempts)) * (height * width)
-    spread = uniform(count, attempts)
-    ratio = (
-        0.3 * (spread * math.log(3.3 / 0.3)).exp() if log_ratio else 0.3 + spread * (1 / 0.3 - 0.3)
-    )
-    tall, wide = (area * ratio).sqrt().round(), (area / ratio).sqrt().round()
-    fits = (tall < height) & (wide < width)
-    first = fits.byte().argmax(1, keepdim=True)
-
-    def span(lengths: Tensor, size: int) -> Tensor:
-        length = lengths.gather(1, first)
-        start = (uniform(count, 1) * (size - length + 1)).floor()
-        position = torch.arange(size, device=images.device)
-        return (position >= start) & (position < start + length)
-
-    chosen = fits.any(1, keepdim=True) & (uniform(count, 1) < 0.5)
-    return (span(tall, height) & chosen)[:, None, :, None] & span(wide, width)[:, None, None]
-
-
-def _grey_mixes(choice: Tensor, luma_until: float) -> Tensor:
-    """(B, 3, 3) channel mixes. Choices below 3 copy that channel; then come luma and no change."""
-    unchanged = torch.eye(3, dtype=torch.float32, device=choice.device)
-    grey = torch.cat([unchanged, _per_channel(LUMA, choice).view(1, 3)])[choice.long().clamp(max=3)]
-    return torch.where((choice < luma_until)[:, None, None], grey[:, None], unchanged)
-
-
-def _recolour(pixels: Tensor, mix: Tensor, shift: Tensor) -> Tensor:
-    """Normalising and greying are both affine in a pixel's channels, so one product does both."""
-    return torch.baddbmm(shift, mix, pixels.flatten(2).float()).view(pixels.shape)
