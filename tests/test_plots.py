@@ -126,3 +126,34 @@ def test_a_missing_matplotlib_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match=r"pip install .*plot"):
         plot_distances([[1.0]], [1], [1])
+
+
+@pytest.mark.parametrize(
+    ("size", "patches", "leading", "grid"),
+    [
+        ((288, 144), (18, 9), 0, None),
+        ((288, 144), (18, 9), 9, None),
+        ((288, 144), (20, 10), 5, None),  # 14 pixels leave a remainder.
+        ((288, 144), (9, 5), 0, None),  # 32 pixels, padded as in Swin.
+        ((288, 144), (24, 12), 1, None),
+        ((64, 32), (8, 4), 5, None),
+        ((56, 112), (4, 8), 1, None),
+        ((256, 128), (21, 10), 1, (21, 10)),  # Overlapping.
+    ],
+)
+def test_tokens_are_drawn_as_the_map_that_they_flatten(size, patches, leading, grid):
+    images, maps = torch.rand(1, 3, *size), torch.rand(1, 3, *patches)
+    tokens = torch.cat([torch.full((1, leading, 3), 99.0), maps.flatten(2).mT], dim=1)
+    figure = plot_activations(images, {"map": maps, "tokens": tokens.numpy()}, grid=grid)
+    _, expected, got = (drawn.get_array() for drawn in figure.axes[0].images)
+    assert np.allclose(got, expected)
+
+
+def test_tokens_that_fit_no_grid_are_refused():
+    tall, wide = torch.rand(3, 64, 32), torch.rand(3, 32, 64)
+    with pytest.raises(ValueError, match=r"100 tokens to pictures of 64×32.*grid="):
+        plot_activations([tall], torch.rand(1, 100, 4))
+    with pytest.raises(ValueError, match="no one grid"):
+        plot_activations([tall, wide], torch.rand(2, 33, 4))
+    with pytest.raises(ValueError, match="grid must have at most 33"):
+        plot_activations([tall], torch.rand(1, 33, 4), grid=(9, 4))

@@ -14,6 +14,7 @@ from vireid._extras import require
 from vireid._labels import camera_codes, judge, shared_codes
 from vireid.features._feature_set import FeatureSet, needed
 from vireid.plots._style import LITERAL, RIGHT, WRONG, new_figure, titled
+from vireid.plots._tokens import Size, token_grid
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -85,22 +86,30 @@ def plot_ranking(
     return figure
 
 
-def plot_activations(images: Sequence[Any], maps: Array | Mapping[str, Array]) -> "Figure":
+def plot_activations(
+    images: Sequence[Any], maps: Array | Mapping[str, Array], *, grid: Size | None = None
+) -> "Figure":
     r"""Heat maps of where a network responds, over its input images, as in ScRL's Fig. 7.
 
     The heat at a position is :math:`\sum_c F_c^2`, stretched over each image's own range. It runs
     from dark to bright, so it reads without colour.
 
     Args:
-        images: N paths, PIL images, (3, H, W) tensors or (H, W, 3) arrays, uint8 or in [0, 1].
-        maps: (N, C, h, w) feature maps, or ``{title: maps}`` for a row each.
+        images: B paths, PIL images, (3, H, W) tensors or (H, W, 3) arrays, uint8 or in [0, 1].
+        maps: (B, C, h, w) feature maps or a transformer's (B, N, C) tokens, or ``{title: maps}``
+            for a row each. Up to nine class or register tokens may come first, and are left out.
+        grid: The ``(rows, columns)`` of the tokens' patches. By default it is worked out from N and
+            the images' size, which should then be the size that the network saw. Patches of 4, 8,
+            14, 16 and 32 pixels are tried first. Overlapping patches need it given.
 
     Example:
         >>> import torch
         >>> images, maps = torch.rand(2, 3, 64, 32), torch.rand(2, 16, 8, 4)
         >>> plot_activations(images, {"stage 4": maps}).savefig("activations.png")
+        >>> tokens = torch.rand(2, 1 + 4 * 2, 16)  # A class token, and patches of 14 pixels.
+        >>> plot_activations(images, tokens).savefig("tokens.png")
     """
-    heats = {title: _heat(values, len(images)) for title, values in titled("maps", maps).items()}
+    heats = {title: _heat(values, images, grid) for title, values in titled("maps", maps).items()}
     figure, axes = _sheet(len(images) * ACROSS, 1 + len(heats), len(images) * (1 + len(heats)))
     colours = require("matplotlib", "plot").colormaps["inferno"]
     for line, title in enumerate(["Image", *heats]):
@@ -134,12 +143,20 @@ def _orders(distances: Array, shape: tuple[int, int], rows: np.ndarray) -> np.nd
     return shown.argsort(axis=1, kind="stable")
 
 
-def _heat(maps: Any, count: int) -> np.ndarray:
-    shape = tuple(maps.shape) if isinstance(maps, Tensor) else np.shape(maps)
-    if len(shape) != 4 or shape[0] != count:
-        raise ValueError(f"maps must have shape ({count}, C, h, w), one per image; got {shape}")
+def _heat(maps: Any, images: Sequence[Any], grid: Size | None) -> np.ndarray:
+    shape, count = tuple(maps.shape) if isinstance(maps, Tensor) else np.shape(maps), len(images)
+    if len(shape) not in (3, 4) or shape[0] != count:
+        raise ValueError(
+            f"maps must have shape ({count}, C, h, w) or ({count}, N, C), one per image; "
+            f"got {shape}"
+        )
     flat = maps.flatten(1) if isinstance(maps, Tensor) else np.reshape(maps, (count, -1))
-    heat = as_matrix("maps", flat).cpu().double().reshape(shape).square().sum(1, keepdim=True)
+    values = as_matrix("maps", flat).cpu().double().reshape(shape)
+    if len(shape) == 3:
+        sizes = {_pixels(image, size=None).shape[:2] for image in images}
+        rows, columns = token_grid(shape[1], sizes, grid)
+        values = values[:, -rows * columns :].mT.unflatten(2, (rows, columns))
+    heat = values.square().sum(1, keepdim=True)
     if not heat.isfinite().all():
         raise ValueError("maps must be finite, got NaN or infinity")
     heat = heat - heat.amin(dim=(2, 3), keepdim=True)
@@ -147,11 +164,11 @@ def _heat(maps: Any, count: int) -> np.ndarray:
     return torch.nn.functional.interpolate(heat, THUMBNAIL, mode="bilinear")[:, 0].numpy()
 
 
-def _pixels(image: Any) -> np.ndarray:
+def _pixels(image: Any, size: Size | None = THUMBNAIL) -> np.ndarray:
     from vireid.data._pixels import as_picture
     from vireid.data.images import load_image
 
-    return load_image(as_picture(image), THUMBNAIL)
+    return load_image(as_picture(image), size)
 
 
 def _sheet(width: float, lines: int, images: int) -> tuple["Figure", "Axes"]:
