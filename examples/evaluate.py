@@ -8,7 +8,13 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from vireid.cli import add_dataset_flags, add_scoring_flags, protocol_options, run_command
+from vireid.cli import (
+    add_builder_flag,
+    add_dataset_flags,
+    add_scoring_flags,
+    protocol_options,
+    run_command,
+)
 from vireid.embedding import load_embedder
 from vireid.evaluation import Report, save_reports, summarize
 from vireid.rerank import RERANKERS
@@ -29,6 +35,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = partial(add, nargs="+", action="extend")
     add("--parts", metavar="BRANCH", help="such as appearance, student or shape")
     add("--without", choices=STAGES, default=[], help="parts of HHCR to switch off")
+    add_builder_flag(parser)
     add_scoring_flags(parser)
     add_dataset_flags(parser, "dataset (default: the run's)")
     flags = parser.parse_args(arguments)
@@ -42,7 +49,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def reports_of(model: str, flags: argparse.Namespace) -> list[Report]:
-    embedder = load_embedder(model, flip=flags.flip, parts=flags.parts)
+    embedder = load_embedder(model, flags.builder, flip=flags.flip, parts=flags.parts)
     split = {"split": flags.split, "test_fraction": flags.test_fraction}
     off = dict.fromkeys(flags.without, False)
     changed = {name: partial(RERANKERS[name], **off) for name in HHCR}

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vireid.cli import add_builder_flag
 from vireid.data import load_image, normalize
 from vireid.embedding import load_embedder
 from vireid.evaluation import choose_protocol, score
@@ -17,6 +18,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("run", help="a run's folder")
 parser.add_argument("features", help="the file that evaluate.py --features wrote")
 parser.add_argument("--output", type=Path, default="pictures")
+add_builder_flag(parser)
 flags = parser.parse_args()
 flags.output.mkdir(parents=True, exist_ok=True)
 
@@ -36,7 +38,8 @@ plot_distances(distances, query.identities, gallery.identities).savefig(
     flags.output / "distances.png"
 )
 
-embedder, shown = load_embedder(flags.run), features[:: max(1, len(features) // 8)][:8]
+embedder = load_embedder(flags.run, flags.builder)
+shown = features[:: max(1, len(features) // 8)][:8]
 pixels = np.stack(
     [load_image(path, embedder.image_size, embedder.resample) for path in shown.paths]
 )

@@ -8,7 +8,7 @@ import runpy
 from collections.abc import Sequence
 from pathlib import Path
 
-from vireid.cli import run_command
+from vireid.cli import add_builder_flag, run_command
 from vireid.embedding import load_embedder
 from vireid.evaluation import save_reports, summarize
 from vireid.rerank import RERANKERS
@@ -28,11 +28,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if any(flag.split("=")[0] == "--split" for flag in training):
         parser.error("name the splits with --splits")
 
+    add_builder_flag(own := argparse.ArgumentParser(add_help=False, allow_abbrev=False))
+    builder = own.parse_known_args(training)[0].builder
+
     train, by_split = runpy.run_path(str(flags.script))["main"], []
     for split in dict.fromkeys(flags.splits or range(1, 11)):
         run, data = f"{flags.output}/split{split}", ["--root", flags.root, f"--split={split}"]
         train(["--dataset=regdb", *data, *training, "--output", run, "--resume"])
-        embedder = load_embedder(run)
+        embedder = load_embedder(run, builder)
         dataset = dataset_for(embedder, root=flags.root)
         by_split.append(score_model(embedder, dataset, every_setting=True, rerank=flags.rerank))
     summaries = [summarize(each) for each in zip(*by_split, strict=True)]

@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from vireid.cli import add_builder_flag
 from vireid.data import READERS, Record
 from vireid.embedding import load_embedder
 from vireid.features import FeatureSet
@@ -17,9 +18,10 @@ parser.add_argument("--gallery", default="gallery.npz", help="made unless it exi
 parser.add_argument(
     "--false-accepts", type=float, default=0.1, help="the share of strangers let in"
 )
+add_builder_flag(parser)
 flags = parser.parse_args()
 
-embedder = load_embedder(flags.run)
+embedder = load_embedder(flags.run, flags.builder)
 queries = embedder.embed(flags.pictures, "infrared")
 dataset = READERS["folder"](flags.data)
 

@@ -1,4 +1,4 @@
-"""Train ScRL, its baseline or CRI with the paper's recipe, then score the last epoch.
+"""Train ScRL, its baseline, CRI, AGW or CAJ with its paper's recipe, then score the last epoch.
 
 For several GPUs or machines, start it with torchrun instead of python.
 """
@@ -13,26 +13,35 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from vireid.cli import add_dataset_flags, run_command
-from vireid.data import IdentitySampler, Loader, Record, augment
+from vireid.cli import add_builder_flag, add_dataset_flags, run_command
+from vireid.data import Dataset, IdentitySampler, Loader, augment_batch
+from vireid.embedding import load_embedder
 from vireid.evaluation import Report, save_reports
-from vireid.models import ABLATIONS
-from vireid.scoring import score_model
+from vireid.models import ABLATIONS, ReIDModel
+from vireid.scoring import score_model, validate
 from vireid.training import Run, Trainer, World, join_world, rate_factor, start_run, worth_compiling
 
-SCRL = {"image_size": [384, 144], "identities": 8, "epochs": 120, "milestones": [40, 60]}
-CRI = {"image_size": [288, 144], "identities": 10, "epochs": 160, "milestones": [80, 120]}
-RECIPES = {"scrl": SCRL, "baseline": SCRL, "cri": CRI | {"resample": "bilinear"}}
+COMMON = {"identities": 8, "warmup": 10, "image_size": [288, 144], "replacement": True}
+ADAM = COMMON | {"optimizer": "adam", "rate": 3.5e-4}
+SGD = COMMON | {"optimizer": "sgd", "rate": 0.01, "head_factor": 10, "milestones": [20, 50]}
+SCRL = ADAM | {"image_size": [384, 144], "head_factor": 2, "epochs": 120, "milestones": [40, 60]}
+CRI = ADAM | {"identities": 10, "head_factor": 1, "epochs": 160, "milestones": [80, 120]}
+RECIPES = {
+    "scrl": SCRL | {"augmentation": "scrl"},
+    "baseline": SCRL | {"augmentation": "scrl"},
+    "cri": CRI | {"augmentation": "cri", "resample": "bilinear", "replacement": False},
+    "agw": SGD | {"augmentation": "agw", "epochs": 81},
+    "caj": SGD | {"augmentation": "caj", "epochs": 100},
+}
 STEPS_PER_LOG = 50
 
 
 def paper_recipe(chosen: dict[str, Any]) -> dict[str, Any]:
-    """The value of each flag that was not given."""
-    model, backbone = chosen.get("model", "scrl"), chosen.get("backbone", "resnet50")
+    """The value of each flag that was not given. The backbone brings its own weights."""
+    model = chosen.get("model", "scrl")
     return {
+        **{"dataset": "synthetic", "model": model, "seed": 0, "label_smoothing": 0.0},
         **dict.fromkeys(["steps_per_epoch", "compile", "cache_gb"]),
-        **{"dataset": "synthetic", "model": model, "backbone": backbone, "wrt": "paper"},
-        **{"weights": f"timm/{backbone}.tv_in1k", "seed": 0, "rate": 3.5e-4, "warmup": 10},
         "instances": 2 if chosen.get("dataset") == "vcm" else 4,
         **RECIPES[model],
     }
@@ -43,58 +52,70 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     add = parser.add_argument
     add("--output", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     add("--resume", action="store_true", help="go on with the run in --output, if there is one")
-    add("--model", choices=RECIPES, help="default: scrl")
+    add("--model", choices=RECIPES, help="the model and its recipe (default: scrl)")
     add("--ablation", choices=ABLATIONS, help="a variant of ScRL")
-    add("--backbone", help="any torchvision ResNet (default: resnet50)")
-    add("--weights", help="a hub name, a file or 'none' (default: timm/BACKBONE.tv_in1k)")
+    add("--backbone", help="a torchvision ResNet or a timm model (default: resnet50)")
+    add("--weights", help="a hub name, a file, a run to fine-tune, or 'none' (default: pretrained)")
+    add_builder_flag(parser)
+    add("--val-fraction", type=float, help="the share of training people to validate on")
     add("--seed", type=int)
     add("--compile", action=argparse.BooleanOptionalAction, help="default: for long GPU runs")
-    add(
-        "--cache-gb", type=float, help="memory for decoded pictures (default: half of what is free)"
-    )
+    add("--cache-gb", type=float, help="memory for decoded pictures (default: half the free)")
     add_dataset_flags(parser, "dataset (default: synthetic)")
     add = parser.add_argument_group("recipe (default: the paper's)").add_argument
     add("--image-size", type=int, nargs=2, metavar=("H", "W"))
+    add("--resample", choices=["lanczos", "bilinear", "bicubic"])
     add("--epochs", type=int)
     add("--steps-per-epoch", type=int)
     add("--identities", type=int, help="per batch, over all processes")
     add("--instances", type=int, help="per identity and modality")
     add("--rate", type=float)
+    add("--head-factor", type=float, help="the classifiers' rate, as a multiple of --rate")
     add("--warmup", type=int, help="in epochs")
     add("--milestones", type=int, nargs="*", action="extend", help="where the rate falls tenfold")
-    add("--wrt", choices=["paper", "agw"], help="the form of the WRT loss")
+    add("--label-smoothing", type=float)
+    add("--wrt", choices=["paper", "agw", "caj"], help="the form of the WRT loss")
     return vars(parser.parse_args(arguments))
 
 
-def train(run: Run, records: list[Record], world: World) -> None:
-    recipe = SimpleNamespace(**run.settings.recipe)
-    is_cri, leads = recipe.model == "cri", world.rank == 0
+def optimiser(model: ReIDModel, recipe: SimpleNamespace) -> dict[str, Any]:
+    head_rate = recipe.head_factor * recipe.rate
+    if recipe.optimizer == "adam":
+        return {"rate": recipe.rate, "classifier_rate": head_rate}
+    body = [weight for name, weight in model.named_parameters() if not name.startswith("heads.")]
+    groups = [{"params": body}, {"params": model.heads.parameters(), "lr": head_rate}]
+    sgd = torch.optim.SGD(groups, recipe.rate, momentum=0.9, weight_decay=5e-4, nesterov=True)
+    return {"optimizer": sgd}
+
+
+def train(run: Run, dataset: Dataset, world: World) -> None:
+    recipe, leads = SimpleNamespace(**run.settings.recipe), world.rank == 0
     sampler = IdentitySampler(
-        records,
+        dataset.train,
         recipe.identities,
         recipe.instances,
         steps=recipe.steps_per_epoch,
-        replacement=not is_cri,
+        replacement=recipe.replacement,
         seed=recipe.seed,
         rank=world.rank,
         world_size=world.size,
     )
+    torch.manual_seed(recipe.seed)
+    torch.backends.cudnn.benchmark = True
+    model = run.build(None if run.is_saved or recipe.weights == "none" else recipe.weights)
     loader = Loader(
-        records,
+        dataset.train,
         run.settings.image_size,
         resample=run.settings.resample,
-        shapes=recipe.model == "scrl",
+        shapes="shape" in model.heads,
         device=world.device,
         cache_bytes=None if recipe.cache_gb is None else int(recipe.cache_gb * 1e9 / world.size),
     )
-
-    torch.manual_seed(recipe.seed)
-    torch.backends.cudnn.benchmark = True
     steps = len(sampler.epoch(0)) * (recipe.epochs - run.epoch)
     trainer = Trainer(
-        run.settings.build(None if run.is_saved or recipe.weights == "none" else recipe.weights),
-        rate=recipe.rate,
-        classifier_rate=recipe.rate if is_cri else 2 * recipe.rate,
+        model,
+        **optimiser(model, recipe),
+        label_smoothing=recipe.label_smoothing,
         compile=worth_compiling(world.device, steps) if recipe.compile is None else recipe.compile,
     )
     if run.is_saved:
@@ -105,40 +126,41 @@ def train(run: Run, records: list[Record], world: World) -> None:
     for epoch in range(run.epoch, recipe.epochs):
         # An epoch's randomness comes from its number, so a resumed run repeats it exactly.
         seed = int(np.random.SeedSequence([recipe.seed, epoch, world.rank]).generate_state(1)[0])
-        generator = torch.Generator(world.device).manual_seed(seed)
+        torch.manual_seed(seed)
         trainer.scale_rates(rate_factor(epoch, recipe.warmup, recipe.milestones))
-        batches, logged, weights = sampler.epoch(epoch), [], []
+        batches, losses, counts = sampler.epoch(epoch), [], []
         label = f"Epoch {epoch + 1}/{recipe.epochs}"
         bar = tqdm(loader.batches(batches, seed), label, len(batches), disable=not leads)
         for step, batch in enumerate(bar, start=1):
-            images, shapes = augment(
-                batch.images, batch.shapes, recipe="cri" if is_cri else "scrl", generator=generator
-            )
-            trainer.step(images, batch.infrared, batch.labels, shapes)
+            images, shapes, infrared, labels = augment_batch(batch, recipe.augmentation)
+            trainer.step(images, infrared, labels, shapes)
             if step % STEPS_PER_LOG == 0 or step == len(batches):
-                logged.append(trainer.summary())
-                weights.append(step - sum(weights))
-                bar.set_postfix(loss=f"{sum(logged[-1].values()):.2f}")
+                losses.append(trainer.summary())
+                counts.append(step - sum(counts))
+                bar.set_postfix(loss=f"{sum(losses[-1].values()):.2f}")
+        log = {f"loss/{n}": np.average([x[n] for x in losses], weights=counts) for n in losses[0]}
+        log["rate"] = trainer.optimizer.param_groups[0]["lr"]
+        if dataset.val:
+            log["validation/mAP"] = validate(model, dataset, run.settings).plain.mean_ap
         if leads:
-            with SummaryWriter(str(run.folder / "tensorboard"), purge_step=epoch + 1) as log:
-                log.add_scalar("rate", trainer.optimizer.param_groups[0]["lr"], epoch + 1)
-                for name in logged[0]:
-                    mean = np.average([terms[name] for terms in logged], weights=weights)
-                    log.add_scalar(f"loss/{name}", mean, epoch + 1)
-            run.save(trainer, epoch + 1)
+            with SummaryWriter(str(run.folder / "tensorboard"), purge_step=epoch + 1) as board:
+                for name, value in log.items():
+                    board.add_scalar(name, value, epoch + 1)
+            run.save(trainer, epoch + 1, log.get("validation/mAP"))
 
 
 def main(arguments: Sequence[str] | None = None) -> Report | None:
     flags, world = parse(arguments), join_world()
-    folder, resume = flags.pop("output"), flags.pop("resume")
-    with start_run(folder, flags, paper_recipe, resume=resume) as (run, dataset):
+    folder, resume, builder = (flags.pop(name) for name in ("output", "resume", "builder"))
+    with start_run(folder, flags, paper_recipe, resume=resume, builder=builder) as (run, dataset):
         if run.epoch < run.settings.recipe["epochs"]:
-            train(run, dataset.train, world)
+            train(run, dataset, world)
         if world.size > 1:
             torch.distributed.barrier()  # Until the last checkpoint is written.
-        reports = score_model(run.folder, dataset) if dataset.test else []
+        reports = score_model(load_embedder(run.folder, builder), dataset) if dataset.test else []
         if world.rank == 0:
-            print(f"The run is in {run.folder}", *reports, sep="\n")
+            best = f"; best.pt has validation mAP {100 * run.best:.1f}" if run.best else ""
+            print(f"The run is in {run.folder}{best}", *reports, sep="\n")
             if reports:
                 save_reports(run.folder / "report.json", reports, replace=False)
     return reports[0] if reports else None

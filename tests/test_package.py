@@ -19,18 +19,18 @@ WITHOUT_EXAMPLE = {
     "Dataset",
     "DatasetReport",
     "Record",
-    "ReIDModel",
     "Scores",
     "Summary",
 }
 PUBLIC = {
-    "cli": "add_dataset_flags add_scoring_flags protocol_options run_command",
+    "cli": "add_builder_flag add_dataset_flags add_scoring_flags protocol_options run_command",
     "data": """
         READERS Augmented Batch Dataset DatasetReport IdentitySampler Loader
         MissingFilesError Record augment check_dataset load_image load_shape
         ShapeMaps make_shapes
         normalize read_csv read_dataset read_folder read_llcm read_regdb read_sysu read_vcm
-        synthetic_dataset
+        synthetic_dataset ImageDataset augment_batch channel_adaptive_grey channel_exchange
+        channel_random_erasing crop_and_flip random_channel_copy random_erasing
     """,
     "embedding": "Embedder load_embedder",
     "evaluation": """
@@ -41,12 +41,12 @@ PUBLIC = {
     "features": "FeatureSet load_features",
     "losses": """
         TripletLoss WRTLoss sfp_feature_loss sfp_prototype_loss triplet_loss
-        wrt_loss
+        wrt_loss HeteroCentreTripletLoss hetero_centre_triplet_loss
     """,
     "metrics": "OperatingPoint Scores choose_threshold evaluate",
     "models": """
-        ABLATIONS CRI Baseline Branch InferenceNetwork ReIDModel ScRL ShapeGuided
-        load_agw
+        ABLATIONS CRI Backbone Baseline Branch Head InferenceNetwork ReIDModel ScRL ShapeGuided
+        backbone_defaults call_two_streams load_agw
     """,
     "modules": "AFE ISR SFP AFEOutput BNNeck CrossAttention GeM",
     "plots": "plot_activations plot_cmc plot_distances plot_ranking",
@@ -55,11 +55,11 @@ PUBLIC = {
         RERANKERS HHCRSettings HHCRTrial TopK PreparedGallery aim alpha_qe
         ca_jaccard camera_gnn ecn gcr gnn hhcr hhcr_topk hhcr_trials k_reciprocal
     """,
-    "scoring": "dataset_for score_model",
+    "scoring": "dataset_for score_model validate",
     "search": "Gallery Match",
     "training": """
         Run RunSettings Trainer TrainingError World gather join_world rate_factor
-        start_run worth_compiling
+        load_trained start_run worth_compiling
     """,
 }
 

@@ -37,7 +37,9 @@ def test_a_stored_run_resumes(tmp_path):
     assert (run.epoch, run.settings.identities) == (2, ["007", "Zoë"])
     assert {state["step"].item() for state in trainer.optimizer.state.values()} == {21}
     assert [len(group["params"]) for group in trainer.optimizer.param_groups] == [128, 3]
-    assert all(p.shape == state["exp_avg"].shape for p, state in trainer.optimizer.state.items())
+    assert all(
+        p.stride() == state["exp_avg"].stride() for p, state in trainer.optimizer.state.items()
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The flags and error handling that ``python -m vireid`` and the example scripts share."""
 
 import argparse
+import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +9,26 @@ from typing import Any
 
 from vireid._benchmarks import BENCHMARKS, OPTIONS, RULES
 
-__all__ = ["add_dataset_flags", "add_scoring_flags", "protocol_options", "run_command"]
+__all__ = [
+    "add_builder_flag",
+    "add_dataset_flags",
+    "add_scoring_flags",
+    "protocol_options",
+    "run_command",
+]
+
+
+def add_builder_flag(parser: argparse.ArgumentParser) -> None:
+    """Add ``--builder FILE[:NAME]``, which runs a Python file and takes its function ``build``.
+
+    >>> import argparse, pathlib
+    >>> _ = pathlib.Path("mine.py").write_text("def small(classes): return 2 * classes")
+    >>> add_builder_flag(parser := argparse.ArgumentParser())
+    >>> parser.parse_args(["--builder", "mine.py:small"]).builder(3)
+    6
+    """
+    meaning = "for a model of your own: a Python file with build(num_classes), or with NAME"
+    parser.add_argument("--builder", type=_builder, metavar="FILE[:NAME]", help=meaning)
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser, title: str = "dataset") -> None:
@@ -86,6 +106,16 @@ def run_command(command: Callable[[], object]) -> None:
         command()
     except (ValueError, OSError, ImportError, MemoryError, TrainingError) as error:
         sys.exit(f"error: {error}")
+
+
+def _builder(text: str) -> Callable[[int], Any]:
+    file, _, name = (text, "", "build") if Path(text).is_file() else text.rpartition(":")
+    if not Path(file).is_file():
+        raise argparse.ArgumentTypeError(f"expected a Python file, found none at {file or text}")
+    sys.path.append(str(Path(file).absolute().parent))  # As Python does, so it finds its modules.
+    if not callable(builder := runpy.run_path(file).get(name)):
+        raise argparse.ArgumentTypeError(f"{file} defines no function {name}")
+    return builder
 
 
 def _report_file(name: str) -> Path:

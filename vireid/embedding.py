@@ -1,5 +1,6 @@
 """From pictures to features, with a model's own preprocessing."""
 
+import errno
 import hashlib
 import json
 import os
@@ -12,30 +13,30 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from vireid._checks import check_choice, check_count
 from vireid._distributed import current_world, default_device, gather
-from vireid._extras import require, track
-from vireid._files import StrPath, check_version
+from vireid._extras import track
+from vireid._files import StrPath
 from vireid._labels import as_modalities
+from vireid._normalisation import DEVIATION, MEAN
 from vireid.data import Dataset, Loader, Record, load_image, normalize
 from vireid.data._pixels import as_picture
 from vireid.data.images import FILTERS
 from vireid.data.loader import check_image_size, in_background
 from vireid.data.records import describe
-from vireid.data.training_set import SOME_BENCHMARK, TrainingSet
+from vireid.data.training_set import TrainingSet
 from vireid.features import FeatureSet
 from vireid.models import InferenceNetwork, ReIDModel
-from vireid.models.agw import from_agw
-from vireid.models.inference import inference_copy
-from vireid.models.weights import is_safetensors, load_strictly, read_weights
+from vireid.models.inference import Network, inference_copy
 from vireid.modules import CrossAttention, GeM
-from vireid.training import Run, RunSettings
+from vireid.training import RunSettings
+from vireid.training.settings import Builder
+from vireid.training.stored import read_stored
 
 __all__ = ["Embedder", "load_embedder"]
 
-WEIGHTS_FORMAT_VERSION = 1
 Picture = StrPath | Image.Image | Tensor | np.ndarray
 Pixels = tuple[Tensor, Tensor | None, Tensor]  # uint8 images, uint8 shapes and the infrared mask
 
@@ -44,9 +45,11 @@ class Embedder:
     """A frozen model with its preprocessing. :func:`load_embedder` makes one from a run.
 
     Args:
-        model: The trained model, which is copied.
+        model: The trained model, which is copied. It may be any module or function
+            ``f(images, infrared)`` from normalised images and a bool mask to ``(B, D)`` features.
         image_size: The ``(height, width)`` that it was trained at.
-        resample: The filter that it was trained with, ``"lanczos"`` or ``"bilinear"``.
+        resample: The filter that it was trained with, ``"lanczos"``, ``"bilinear"`` or
+            ``"bicubic"``.
         flip: Average each embedding with the mirrored image's, as CAJ does.
         parts: The branches to use, by default the model's own.
         device: By default the GPU, if there is one.
@@ -56,7 +59,8 @@ class Embedder:
 
     Attributes:
         model: The copy, on the CPU, without classifiers or shape stream.
-        fingerprint: Names the weights and preprocessing; every result carries it.
+        fingerprint: Names the weights and preprocessing; every result carries it. A function
+            shows no weights, and has None.
         settings: The run's settings, if it was loaded from one.
 
     Example:
@@ -69,7 +73,7 @@ class Embedder:
 
     def __init__(
         self,
-        model: ReIDModel,
+        model: Network,
         image_size: tuple[int, int],
         *,
         resample: str = "lanczos",
@@ -89,6 +93,7 @@ class Embedder:
         self.resample, self.flip = resample, bool(flip)
         self.model = inference_copy(model, parts).cpu()
         self.settings: RunSettings | None = None
+        self.classes = _count_classes(model)
         self.trained_on = TrainingSet() if trained_on is None else TrainingSet.of(trained_on)
         self._network = InferenceNetwork(self.model, self.device)
         self.fingerprint = _fingerprint(self.model, [self.image_size, resample, bool(flip)])
@@ -210,8 +215,25 @@ class Embedder:
         return replace(labels, features=features, model=self.fingerprint, flip=self.flip)
 
 
-def _fingerprint(model: ReIDModel, preparation: list[Any]) -> str:
+def _count_classes(model: Network) -> int | None:
+    """What the model's builder was given, if the model shows it."""
+    heads = model.heads.values() if isinstance(model, ReIDModel) else ()
+    classifiers = [getattr(head, "classifier", None) for head in heads]
+    return next((one.out_features for one in classifiers if isinstance(one, nn.Linear)), None)
+
+
+def normalisation_of(model: ReIDModel) -> tuple[Sequence[float], Sequence[float]]:
+    """The mean and deviation that the model's backbone ends up seeing."""
+    taps = getattr(model, "taps", None)
+    return getattr(taps, "mean", MEAN), getattr(taps, "deviation", DEVIATION)
+
+
+def _fingerprint(model: ReIDModel, preparation: list[Any]) -> str | None:
     """A hash of all that decides the features. Stored galleries hold it, so it must not change."""
+    if not model.state_dict():
+        return None
+    if (normalisation := normalisation_of(model)) != (MEAN, DEVIATION):
+        preparation = [*preparation, normalisation]
     exponents = [float(layer.p) for layer in model.modules() if isinstance(layer, GeM)]
     softmaxes = [layer.softmax for layer in model.modules() if isinstance(layer, CrossAttention)]
     digest = hashlib.sha256(json.dumps([preparation, model.parts, exponents, softmaxes]).encode())
@@ -220,13 +242,15 @@ def _fingerprint(model: ReIDModel, preparation: list[Any]) -> str:
     return digest.hexdigest()[:16]
 
 
-def load_embedder(path: StrPath, **options: Any) -> Embedder:
+def load_embedder(path: StrPath, builder: Builder | None = None, **options: Any) -> Embedder:
     """Load a trained model with its preprocessing.
 
     Args:
         path: A run's folder or checkpoint, weights from
             :func:`~vireid.export.export_safetensors`, or an AGW or CAJ checkpoint. A file is
             known by its content, whatever its name.
+        builder: For a model of your own, the function that builds it; see
+            :class:`~vireid.training.Run`.
         **options: ``flip``, ``parts``, ``device``, ``batch_size`` and ``trained_on``, as for
             :class:`Embedder`.
 
@@ -237,41 +261,18 @@ def load_embedder(path: StrPath, **options: Any) -> Embedder:
         >>> load_embedder("trained").image_size
         (64, 32)
     """
-    path = Path(path)
-    state = read_weights(path) if path.is_file() else None
-    if state is not None and is_safetensors(path):
-        settings, model, flip = _load_exported(path, state)
-        options["flip"] = flip if options.get("flip") is None else options["flip"]
-    elif state is not None and "settings" not in state:
-        embedder = Embedder(from_agw(state, path), (288, 144), **options)
-        if "trained_on" not in options:
-            embedder.trained_on = TrainingSet(SOME_BENCHMARK)
-        return embedder
-    else:
-        run = Run.open(path) if state is None else Run._from_state(path, state)
-        settings = replace(
-            run.settings, recipe={**run.settings.recipe, "finished_epochs": run.epoch}
-        )
-        model = run.load_model()
+    if (stored := read_stored(path)) is None:
+        if Path(path).is_file():
+            raise ValueError(f"{path} is no run, exported model, or AGW or CAJ checkpoint")
+        absent = Path(path, "checkpoint.pt") if not Path(path).suffix else Path(path)
+        raise FileNotFoundError(errno.ENOENT, "expected a trained model", str(absent))
+    settings, header = stored.settings, stored.header or {}
+    if options.get("flip") is None:
+        options["flip"] = header.get("flip", False)
+    model = stored.model(builder)
     embedder = Embedder(model, settings.image_size, resample=settings.resample, **options)
-    embedder.settings = settings
+    embedder.settings = None if stored.is_foreign else settings
+    embedder.classes = embedder.classes or header.get("classes")
     if "trained_on" not in options:
         embedder.trained_on = settings.training_set
     return embedder
-
-
-def _load_exported(path: Path, state: dict[str, Any]) -> tuple[RunSettings, ReIDModel, bool]:
-    with require("safetensors", "export").safe_open(path, "pt") as file:
-        header = json.loads((file.metadata() or {}).get("vireid", "{}"))
-    if not header:
-        raise ValueError(f"{path} was not written by export_safetensors: it has no vireid metadata")
-    check_version(path, header.get("version"), WEIGHTS_FORMAT_VERSION)
-    if header["architecture"] is None:
-        raise ValueError(f"{path} holds a model that was not loaded from a run: build it yourself")
-    preparation = {name: header[name] for name in ("image_size", "resample")}
-    known = {"recipe": header["trained_on"], "marks": header.get("marks", [])}
-    settings = RunSettings([], **header["architecture"], **preparation, **known)
-    with torch.random.fork_rng(devices=[]):
-        model = inference_copy(replace(settings, identities=[0]).build(), header["parts"])
-    load_strictly(model, state, path)
-    return settings, model, header["flip"]

@@ -6,11 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vireid._architecture import stock_settings
 from vireid._extras import require
 from vireid._files import StrPath, atomic_write
-from vireid.data.transforms import DEVIATION, MEAN, normalize
-from vireid.embedding import WEIGHTS_FORMAT_VERSION, Embedder
+from vireid.data import normalize
+from vireid.embedding import Embedder, normalisation_of
+from vireid.models._resnet import RESNETS
 from vireid.models.model import join
+from vireid.training._likeness import sample_of
+from vireid.training.stored import EXPORT_FORMAT_VERSION
 
 __all__ = ["export_onnx", "export_safetensors"]
 
@@ -30,14 +34,21 @@ def export_onnx(embedder: Embedder, path: StrPath) -> None:
     require("onnxscript", "export")
     header = json.dumps(_header(embedder))
     images = torch.zeros(2, *embedder.image_size, 3, dtype=torch.uint8)
-    program = torch.onnx.export(
-        _FromPixels(embedder).eval(),
-        (images, torch.tensor([False, True])),
-        input_names=["images", "infrared"],
-        output_names=["embeddings"],
-        dynamic_shapes=({0: "batch"}, {0: torch.export.Dim.DYNAMIC}),
-        verbose=False,
-    )
+    try:
+        program = torch.onnx.export(
+            _FromPixels(embedder).eval(),
+            (images, torch.tensor([False, True])),
+            input_names=["images", "infrared"],
+            output_names=["embeddings"],
+            dynamic_shapes=({0: "batch"}, {0: torch.export.Dim.DYNAMIC}),
+            verbose=False,
+        )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        raise ValueError(
+            f"torch cannot trace this network for ONNX ({cause}). A network that indexes its batch "
+            "by modality must choose between its stems with torch.where instead"
+        ) from error
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, which hold the exporting machine's paths.
@@ -49,17 +60,26 @@ def export_onnx(embedder: Embedder, path: StrPath) -> None:
 def export_safetensors(embedder: Embedder, path: StrPath) -> None:
     """Write the weights without the shape stream, classifiers or training identities.
 
-    :func:`~vireid.embedding.load_embedder` opens the file, with the same fingerprint, if the
-    embedder came from a run. The metadata is that of :func:`export_onnx`, and digests of the
-    training pictures, by which scoring refuses their people.
+    :func:`~vireid.embedding.load_embedder` opens the file, with the same fingerprint. For a model
+    of your own it needs your builder. The metadata is that of :func:`export_onnx`, and digests of
+    the training pictures, by which scoring refuses their people.
 
     Example:
         >>> from vireid.embedding import Embedder
         >>> from vireid.models import CRI
         >>> export_safetensors(Embedder(CRI(10, "resnet18"), (64, 32)), "model.safetensors")
     """
-    header = _header(embedder) | {"marks": embedder.trained_on.nameless_marks}
-    state = {name: tensor.contiguous() for name, tensor in embedder.model.state_dict().items()}
+    header: dict[str, Any] = _header(embedder) | {"marks": embedder.trained_on.nameless_marks}
+    if embedder.fingerprint is None:
+        raise ValueError(
+            "the embedder wraps a function, which shows no weights: give it the module"
+        )
+    if not embedder.settings or (header["architecture"] or {}).get("backbone") not in RESNETS:
+        header["sample"] = sample_of(embedder.model, embedder.image_size)
+    # Cloned, since safetensors refuses weights that share memory.
+    state = {
+        name: tensor.contiguous().clone() for name, tensor in embedder.model.state_dict().items()
+    }
     content = require("safetensors.torch", "export").save(state, {"vireid": json.dumps(header)})
     with atomic_write(path) as file:
         file.write(content)
@@ -71,17 +91,21 @@ def _header(embedder: Embedder) -> dict[str, Any]:
     if "shape" in embedder.model.parts:
         raise ValueError("embedder uses the shape branch, which is for training and not exported")
     settings, names = embedder.settings, ("model", "backbone", "ablation")
+    settings = settings or stock_settings(embedder.model, embedder.image_size)
+    is_stock = settings is not None and not settings.needs_builder
+    mean, deviation = normalisation_of(embedder.model)
     return {
-        "version": WEIGHTS_FORMAT_VERSION,
-        "architecture": settings and {name: getattr(settings, name) for name in names},
+        "version": EXPORT_FORMAT_VERSION,
+        "architecture": {name: getattr(settings, name) for name in names} if is_stock else None,
+        "classes": embedder.classes,
         "trained_on": {"dataset": embedder.trained_on.dataset, "split": embedder.trained_on.split},
         "parts": embedder.model.parts,
         "fingerprint": embedder.fingerprint,
         "image_size": embedder.image_size,
         "resample": embedder.resample,
         "colour_order": "RGB",
-        "mean": MEAN,
-        "deviation": DEVIATION,
+        "mean": mean,
+        "deviation": deviation,
         "flip": embedder.flip,
     }
 

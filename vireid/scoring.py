@@ -15,13 +15,15 @@ from vireid.data.dataset import resplit
 from vireid.data.records import describe
 from vireid.data.training_set import SOME_BENCHMARK
 from vireid.embedding import Embedder, load_embedder
-from vireid.evaluation import Report, score
+from vireid.evaluation import Report, choose_protocol, score
 from vireid.evaluation._reranker import rerankers
 from vireid.evaluation._score import trained_people
 from vireid.features._outputs import check_features_output
+from vireid.models import ReIDModel
 from vireid.protocols import Protocol
+from vireid.training import RunSettings
 
-__all__ = ["dataset_for", "score_model"]
+__all__ = ["dataset_for", "score_model", "validate"]
 
 
 def dataset_for(
@@ -130,6 +132,28 @@ def score_model(
         score(found, _among(used, protocol, about), device=embedder.device, **how)
         for protocol in protocols
     ]
+
+
+def validate(model: ReIDModel, dataset: Dataset, settings: RunSettings) -> Report:
+    """Score a model in training on the dataset's ``val`` people. The test set is not touched.
+
+    All of one modality search all of the other, in the dataset's main direction. Under
+    ``torchrun``, every process must call it.
+
+    Example:
+        >>> from vireid.training import start_run
+        >>> given = {"model": "cri", "backbone": "resnet18", "image_size": [32, 16]}
+        >>> with start_run("run", given | {"val_fraction": 0.02}) as (run, dataset):
+        ...     validate(run.build(), dataset, run.settings).settings["queries"]
+        [24]
+    """
+    if not dataset.val:
+        raise ValueError(f"{dataset.name} has no validation people: give val_fraction")
+    embedder = Embedder(model, settings.image_size, resample=settings.resample)
+    found = embedder.embed_records(dataset.val, sharded=True, progress=False)
+    found = replace(found, dataset="validation", trained=None, settings=None)
+    protocol = choose_protocol(found, query=look_up(dataset.name)[1].query, use_cameras=False)
+    return score(found, protocol, device=embedder.device)
 
 
 def _test_set(embedder: Embedder, dataset: Dataset, everyone: bool) -> tuple[Dataset, list[bool]]:

@@ -15,6 +15,7 @@ import train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.data import trees
+from vireid.data import read_dataset
 from vireid.embedding import load_embedder
 from vireid.evaluation import load_report, score
 from vireid.export import export_safetensors
@@ -77,7 +78,9 @@ def test_the_defaults_are_the_papers():
     scrl, cri = train.paper_recipe({}), train.paper_recipe({"model": "cri"})
     assert [scrl[name] for name in names] == [[384, 144], 8, 4, 120, 10, [40, 60], 3.5e-4]
     assert [cri[name] for name in names] == [[288, 144], 10, 4, 160, 10, [80, 120], 3.5e-4]
-    assert scrl["weights"] == "timm/resnet50.tv_in1k"
+    agw, caj = (train.paper_recipe({"model": name}) for name in ("agw", "caj"))
+    assert [agw[name] for name in names] == [[288, 144], 8, 4, 81, 10, [20, 50], 0.01]
+    assert caj == agw | {"model": "caj", "augmentation": "caj", "epochs": 100}
     assert train.paper_recipe({"dataset": "vcm"})["instances"] == 2
 
 
@@ -211,7 +214,9 @@ def test_a_run_is_never_overwritten_or_resumed_as_something_else(tmp_path):
 
 
 def test_a_collapsed_run_stops_and_keeps_its_last_good_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(train, "augment", lambda x, *_, **__: (torch.ones(x.shape), None))
+    monkeypatch.setattr(
+        train, "augment_batch", lambda b, _: b._replace(images=torch.ones(b.images.shape))
+    )
     with pytest.raises(TrainingError, match="collapsed"):
         train.main([*flags_for(tmp_path), "--model", "cri", "--output", str(tmp_path / "run")])
     assert Run.open(tmp_path / "run").epoch == 0
@@ -284,3 +289,76 @@ def test_torchrun_trains_and_scores_as_one_process_does(tmp_path):
     assert shared.settings["training"]["processes"] == 2
     assert shared.plain.mean_ap == pytest.approx(alone.plain.mean_ap)
     assert shared.plain.cmc == pytest.approx(alone.plain.cmc)
+
+
+@pytest.mark.parametrize(("model", "rows"), [("agw", 8), ("caj", 12)])
+def test_agw_and_caj_train_with_their_own_recipes(tmp_path, monkeypatch, model, rows):
+    seen, step = [], Trainer.step
+    monkeypatch.setattr(Trainer, "step", lambda *given: seen.append(given) or step(*given))
+    train.main([*flags_for(tmp_path), "--model", model, "--output", str(tmp_path / "run")])
+    trainer, images, *_ = seen[0]
+    body, head = trainer.optimizer.param_groups
+    assert (len(images), body["lr"], head["lr"], body["nesterov"]) == (rows, 0.01, 0.1, True)
+    assert len(head["params"]) == 3 and trainer.model.heads["appearance"].metric.form == model
+    assert any(".query." in name for name in Run.open(tmp_path / "run").load_model().state_dict())
+    assert train.main(["--output", str(tmp_path / "run"), "--resume", "--epochs=2"])
+
+
+@pytest.mark.parametrize("dataset", ["sysu", "folder"])
+def test_validation_people_are_neither_trained_nor_tested(tmp_path, dataset):
+    run, flags = str(tmp_path / "run"), flags_for(tmp_path, dataset, epochs=2)
+    whole = read_dataset(dataset, tmp_path / "my data/images")
+    train.main([*flags, "--val-fraction=0.5", "--output", run])
+    train.main(["--output", run, "--resume", "--epochs=3"])
+    settings = Run.open(run).settings
+    people = sorted(settings.identities + settings.validation)
+    assert people == sorted({record.identity for record in whole.train}) and settings.validation
+    scores = [
+        e.value for e in EventAccumulator(f"{run}/tensorboard").Reload().Scalars("validation/mAP")
+    ]
+    assert Run.open(f"{run}/best.pt").epoch == 1 + scores.index(max(scores))
+    evaluate.main([f"{run}/best.pt", "--features", f"{run}/features.npz"])
+    tested = set(load_features(f"{run}/features.npz").identities.tolist())
+    assert tested == {record.identity for record in whole.test}
+
+
+@pytest.mark.parametrize("source", ["run", "export"])
+def test_fine_tuning_starts_from_the_source_and_remembers_its_people(tmp_path, source, caplog):
+    first, second = str(tmp_path / "first"), str(tmp_path / "second")
+    train.main([*flags_for(tmp_path, "folder"), "--model=cri", "--output", first])
+    export_safetensors(load_embedder(first), tmp_path / "export")
+    images, _ = trees.write_site(tmp_path / "new", range(1, 21), site=1)
+    weights = first if source == "run" else str(tmp_path / "export")
+    flags = ["--dataset=folder", f"--root={images}", "--identities=2", "--steps-per-epoch=1"]
+    train.main(
+        [
+            *flags,
+            "--weights",
+            weights,
+            "--epochs=1",
+            "--warmup=1",
+            "--rate=1e-9",
+            "--output",
+            second,
+        ]
+    )
+    (old, _), (new, _), settings = saved(first), saved(second), Run.open(second).settings
+    assert (settings.model, settings.image_size, settings.resample) == ("cri", (32, 16), "bilinear")
+    torch.testing.assert_close(*(each["appearance.stages.3.0.conv1.weight"] for each in (old, new)))
+    assert (
+        "heads.appearance.classifier" if source == "run" else "Left out: nothing"
+    ) in caplog.text
+    (report,) = evaluate.main([second, "--root", str(tmp_path / "my data/images")])
+    assert (report.settings["people"], report.settings["left_out"]) == (3, 9)
+
+
+def test_a_model_of_ones_own_goes_through_the_scripts(tmp_path):
+    (tmp_path / "mine.py").write_text("from tests.models.test_models import Mine as build")
+    run, builder = str(tmp_path / "run"), f"--builder={tmp_path}/mine.py"
+    flags = [*flags_for(tmp_path), builder, "--output", run]
+    train.main(flags)
+    trained = train.main([*flags, "--resume", "--epochs=2"])
+    assert evaluate.main([run, builder])[0].plain.mean_ap == trained.plain.mean_ap
+    assert b"mine.py" not in Path(run, "checkpoint.pt").read_bytes()
+    with pytest.raises(ValueError, match="--builder"):
+        evaluate.main([run])

@@ -4,11 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.models.small import BLOCKS, as_if_trained, batch, narrow_resnet
-from vireid.models import ABLATIONS, CRI, Baseline, InferenceNetwork, ScRL
+from vireid.losses import hetero_centre_triplet_loss
+from vireid.models import ABLATIONS, CRI, Baseline, Head, InferenceNetwork, ReIDModel, ScRL
 from vireid.models.inference import inference_copy
+from vireid.modules import GeM
 
 
 @pytest.mark.parametrize(
@@ -162,7 +165,7 @@ def test_bad_weights_are_named(tmp_path):
 def test_bad_input_is_named():
     model, (images, infrared, shapes, labels) = ScRL(3, narrow_resnet()), batch()
     for call, message in [
-        (lambda: ScRL(3, "vgg16"), "backbone must"),
+        (lambda: ScRL(3, "vgg61"), "backbone must"),
         (lambda: model(images.byte(), infrared), "images must"),
         (lambda: model(images, infrared.long()), "infrared must"),
         (lambda: model(images, infrared, shapes[:2]), "shapes must"),
@@ -172,3 +175,96 @@ def test_bad_input_is_named():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def with_mish(resnet):
+    for layer in resnet.modules():
+        if hasattr(layer, "relu"):
+            layer.relu = nn.Mish()
+
+
+def with_group_norm(resnet):
+    for name, layer in list(resnet.named_modules()):
+        if isinstance(layer, nn.BatchNorm2d):
+            resnet.set_submodule(name, nn.GroupNorm(2, layer.num_features))
+
+
+def with_pooled_shortcut(resnet):
+    conv, norm = resnet.layer2[0].downsample
+    conv.stride = (1, 1)
+    resnet.layer2[0].downsample = nn.Sequential(nn.AvgPool2d(2), conv, norm)
+
+
+CHANGES = {
+    "Mish": with_mish,
+    "GroupNorm": with_group_norm,
+    "pooled shortcut": with_pooled_shortcut,
+    "one InstanceNorm": lambda net: setattr(net.layer1[0], "bn2", nn.InstanceNorm2d(16)),
+    "reflected padding": lambda net: setattr(net.layer1[0].conv1, "padding_mode", "reflect"),
+    "a hook": lambda net: net.layer3[0].conv1.register_forward_hook(lambda _, __, y: y.tanh()),
+    "a small stem": lambda net: setattr(net, "conv1", nn.Conv2d(3, 16, 3, 1, 1)),
+    "no pooling": lambda net: setattr(net, "maxpool", nn.Identity()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", [ScRL, Baseline, CRI])
+def test_a_changed_resnet_runs_as_itself_on_both_paths(kind, change):
+    resnet, (images, infrared, _, _) = as_if_trained(narrow_resnet()).eval(), batch()
+    CHANGES[change](resnet)
+    model = kind(3, resnet).eval()
+    stem = resnet.maxpool(resnet.relu(resnet.bn1(resnet.conv1(images))))
+    torch.testing.assert_close(model.appearance.stem(images, infrared), stem)
+    fast = InferenceNetwork(as_if_trained(model))(images, infrared)
+    torch.testing.assert_close(fast, model.embed(images, infrared), atol=1e-5, rtol=0)
+
+
+def test_every_layer_is_called_so_that_its_hooks_fire():
+    model, (*inputs, _), called = ScRL(3, narrow_resnet()), batch(), set()
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "weight")}
+    for name, layer in layers.items():
+        layer.register_forward_hook(lambda *_, name=name: called.add(name))
+    model(*inputs)
+    assert called == set(layers)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_sync_batch_norm_takes_the_place_of_every_norm(training):
+    model = as_if_trained(ScRL(3, narrow_resnet())).double().train(training)
+    converted, called = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model)), []
+    norms = [layer for layer in converted.modules() if hasattr(layer, "running_mean")]
+    for norm in norms:
+        norm.register_forward_hook(lambda layer, *_: called.append(layer))
+    images, infrared, shapes, _ = batch()
+    inputs = images.double(), infrared, shapes.double()
+    torch.testing.assert_close(converted(*inputs), model(*inputs))
+    torch.testing.assert_close(converted.state_dict(), model.state_dict())
+    assert set(called) == set(norms) and set(map(type, norms)) == {nn.SyncBatchNorm}
+
+
+class Mine(ReIDModel):
+    parts = ("body",)
+
+    def __init__(self, num_classes, activation=nn.Tanh):
+        super().__init__()
+        self.shape = nn.Sequential(nn.Conv2d(3, 8, 4, 4), activation())  # No shape stream.
+        head = Head(GeM(), 8, num_classes, hetero_centre_triplet_loss)
+        self.heads = nn.ModuleDict({"body": head})
+
+    def maps(self, images, infrared, shapes=None):
+        return {"body": self.shape(images)}
+
+
+def test_a_subclass_names_its_own_branches_and_its_metric_gets_the_modality():
+    model, (images, infrared, _, labels) = Mine(3), batch()
+    branches = model(images, infrared)
+    terms = model.losses(branches, labels, infrared, label_smoothing=0.2)
+    assert terms["body_id"] == F.cross_entropy(branches["body"].logits, labels, label_smoothing=0.2)
+    assert terms["body_metric"] == hetero_centre_triplet_loss(
+        branches["body"].pooled, labels, infrared
+    )
+    torch.testing.assert_close(
+        InferenceNetwork(model)(images, infrared), model.embed(images, infrared)
+    )
+    with pytest.raises(ValueError, match="asks for the modality"):
+        model.losses(branches, labels)

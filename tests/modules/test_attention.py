@@ -1,6 +1,7 @@
 import copy
 import itertools
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -153,3 +154,17 @@ def test_a_blank_shape_map_gives_a_finite_result():
 def test_bad_input_is_named(arguments, error, message):
     with pytest.raises(error, match=message):
         ISR(8)(*arguments)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d, partial(nn.GroupNorm, 2), nn.InstanceNorm2d])
+def test_the_norm_layer_can_be_replaced(norm, training):
+    isr, (shape, appearance) = ISR(6, norm_layer=norm).double().train(training), maps(6, 6)
+    infrared = torch.tensor([True, False, True, True])
+    assert isr(shape, appearance, infrared).equal(shape)
+    for parameter in isr.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
+    s, a = shape[infrared], appearance[infrared]
+    expected = attend_by_loops(copy.deepcopy(isr.attention), s + a, a, s)
+    restored = isr(shape, appearance, infrared)
+    torch.testing.assert_close((restored[infrared], restored[1]), (expected, shape[1]))

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from vireid.models import ScRL
+from vireid.losses import triplet_loss, wrt_loss
+from vireid.models import Baseline, ScRL
 from vireid.modules import AFE
 from vireid.training import Run, RunSettings, Trainer
 
@@ -95,3 +96,29 @@ def test_the_second_of_two_writers_is_refused(tmp_path, trainer):
     with pytest.raises(FileExistsError, match="another run"):
         first.save(trainer, 2)
     assert Run.open(tmp_path).epoch == 3
+
+
+@pytest.mark.parametrize(
+    "metric", [triplet_loss, partial(wrt_loss, form="agw"), lambda x, y: x.sum()]
+)
+def test_a_run_never_reopens_with_another_loss(tmp_path, metric):
+    settings, build = RunSettings([0, 1], "baseline"), partial(Baseline, metric=metric)
+    with pytest.raises(ValueError, match=r"another model.*metric"):
+        Run.create(tmp_path, settings).save(Trainer(build(2)), 1)
+    Run.create(tmp_path, settings, build).save(Trainer(build(2)), 1)
+    assert Run.open(tmp_path, build).load_model().heads["appearance"].metric
+    with pytest.raises(ValueError, match="set up differently"):
+        Run.open(tmp_path, Baseline).restore(Trainer(Baseline(2)))
+
+
+def test_the_default_loss_is_the_same_as_a_function_or_a_module(tmp_path):
+    Run.create(tmp_path, RunSettings([0, 1], "baseline")).save(Trainer(Baseline(2)), 1)
+    run = Run.open(tmp_path)
+    run.restore(Trainer(run.build()))
+
+
+def test_the_best_checkpoint_stays_beside_the_last(tmp_path, trainer):
+    Run.create(tmp_path, SETTINGS).save(trainer, 1, score=0.2)
+    for epoch, score in (2, 0.5), (3, 0.4), (4, None):
+        Run.open(tmp_path).save(trainer, epoch, score)
+    assert (Run.open(tmp_path).epoch, Run.open(tmp_path / "best.pt").epoch) == (4, 2)

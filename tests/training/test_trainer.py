@@ -4,11 +4,14 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.models.small import as_if_trained, batch, narrow_resnet
 from vireid.data import augment
+from vireid.losses import hetero_centre_triplet_loss
 from vireid.models import CRI, Baseline, ScRL
 from vireid.training import Trainer, TrainingError, rate_factor, worth_compiling
 
@@ -179,3 +182,79 @@ def test_only_the_shape_and_appearance_classifiers_get_the_doubled_rate():
     names = {parameter: name for name, parameter in model.named_parameters()}
     assert [names[p].split(".")[1] for p in doubled["params"]] == ["appearance", "shape"]
     assert doubled["lr"] == 2 * usual["lr"]
+
+
+class Centres(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.centres = nn.Parameter(torch.zeros(3, 128, dtype=torch.float64))
+
+    def forward(self, branches, labels, infrared):
+        return (branches["appearance"].pooled - self.centres[labels])[infrared].square().mean()
+
+
+SGD = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
+HALVING = partial(torch.optim.lr_scheduler.StepLR, step_size=1, gamma=0.5)
+
+
+def own_trainer(model, **changes):
+    options = {"optimizer": SGD, "scheduler": HALVING, "schedule_by": "step", "device": "cpu"}
+    options |= {"loss_weights": {"appearance_id": 2, "centre": 0.1}, "label_smoothing": 0.1}
+    return Trainer(
+        copy.deepcopy(model), **options | {"extra_losses": {"centre": Centres()}} | changes
+    )
+
+
+@pytest.mark.parametrize("by", ["step", "epoch"])
+def test_the_users_own_recipe_equals_a_plain_loop_and_resumes(by):
+    model = as_if_trained(CRI(3, narrow_resnet(), metric=hetero_centre_triplet_loss)).double()
+    trainer, centres, (images, infrared, _, labels) = (
+        own_trainer(model, schedule_by=by),
+        Centres(),
+        batch(),
+    )
+    optimizer = SGD([*model.parameters(), *centres.parameters()])
+    for number in range(4):
+        if number == 2:
+            state, trainer = trainer.state_dict(), own_trainer(model, schedule_by=by)
+            trainer.load_state_dict(state)
+        trainer.step(images.double(), infrared, labels)
+        if number % 2:
+            trainer.finish_epoch()
+        optimizer.param_groups[0]["lr"] = 0.01 * 0.5 ** (number if by == "step" else number // 2)
+        branches = model(images.double(), infrared)
+        pooled, _, logits = branches["appearance"]
+        loss = 2 * F.cross_entropy(logits.float(), labels, label_smoothing=0.1)
+        loss = loss + hetero_centre_triplet_loss(pooled, labels, infrared)
+        optimizer.zero_grad()
+        (loss + 0.1 * centres(branches, labels, infrared)).backward()
+        optimizer.step()
+    torch.testing.assert_close(trainer.model.state_dict(), model.state_dict())
+    torch.testing.assert_close(
+        trainer.state_dict()["extra_losses"]["centre.centres"], centres.centres
+    )
+
+
+@pytest.mark.parametrize(
+    "change", [{"optimizer": torch.optim.Adam}, {"label_smoothing": 0}, {"loss_weights": None}]
+)
+def test_a_trainer_that_is_set_up_otherwise_does_not_resume(change):
+    model = CRI(3, narrow_resnet())
+    with pytest.raises(ValueError, match="set up differently"):
+        own_trainer(model, **change).load_state_dict(own_trainer(model).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"optimizer": SGD, "rate": 0.1}, "rate is for the default Adam"),
+        ({"optimizer": lambda weights: SGD(weights[1:])}, "lacks 1"),
+        ({"scheduler": HALVING}, "schedule_by must be one of 'step', 'epoch'"),
+        ({"loss_weights": {"appearance": 2}}, "each name in loss_weights"),
+        ({"extra_losses": {"appearance_id": Centres()}}, "needs new names"),
+        ({"label_smoothing": 1}, "label_smoothing must"),
+    ],
+)
+def test_an_option_that_would_be_lost_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        step(Trainer(CRI(3, narrow_resnet()), **options))

@@ -36,6 +36,14 @@ def place(name: object, seed: int) -> float:
     return ((start + (number - 1) * GOLDEN_STEP) % 2**64 >> 11) / 2**53
 
 
+def choose_validation(people: Collection[Any], fraction: float) -> set[Any]:
+    """That share of the training people. A run stores them, so they need not be stable."""
+    if not (isinstance(fraction, Real) and 0 <= fraction < 1):
+        raise ValueError(f"val_fraction must be a number from 0 to under 1, got {fraction!r}")
+    ranked = sorted(people, key=lambda name: _digest(str(name), 0))
+    return set(ranked[: round(fraction * len(ranked))])
+
+
 def advice(paired: Collection[object], settings: dict[str, Any]) -> str:
     """How to get two test people, if a fraction chose them."""
     if "test_fraction" not in settings or len(paired) < 2:

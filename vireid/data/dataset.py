@@ -1,7 +1,7 @@
 """What every reader returns."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -70,6 +70,13 @@ def resplit(dataset: Dataset, trained: Collection[Label], settings: dict[str, An
     for record in sorted(dataset.records, key=lambda record: record.identity):
         parts["train" if record.identity in trained else "test"].append(record)
     return assemble(dataset.name, dataset.root, parts, settings, ignored=dataset.ignored)
+
+
+def hold_out(dataset: Dataset, people: Collection[Label]) -> Dataset:
+    """The dataset with ``people``, and nobody else, for validation."""
+    train = [record for record in dataset.train if record.identity not in people]
+    val = [record for record in dataset.train + dataset.val if record.identity in people]
+    return replace(dataset, train=train, val=val)
 
 
 def _protocol(test: list[Record], root: Path, advice: str, **options: Any) -> Protocol:

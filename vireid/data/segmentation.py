@@ -25,7 +25,7 @@ from vireid.data._tree import existing_folder, walk_images
 from vireid.data.images import check_image_size, load_image
 from vireid.data.shapes import load_shape
 from vireid.data.transforms import normalize
-from vireid.models.weights import load_strictly, read_weights
+from vireid.models.weights import load_strictly, read_state
 
 __all__ = ["ShapeMaps", "make_shapes"]
 
@@ -146,7 +146,7 @@ def _prepared(model: nn.Module | None, weights: StrPath | None) -> nn.Module:
     check_type("model", model, nn.Module)
     network = copy.deepcopy(model)
     if weights:
-        load_strictly(network, read_weights(Path(weights)), weights)
+        load_strictly(network, read_state(Path(weights)), weights)
     return network.eval()
 
 

@@ -20,7 +20,8 @@ from vireid.data.records import Label, Record, Source, check_records
 
 #: The dataset of a checkpoint from another code base, which names none.
 SOME_BENCHMARK = "a public benchmark"
-LIKENESS = "~"
+# What a mark starts with if it is of a picture's looks, or of the model that was fine-tuned.
+LIKENESS, INHERITED = "~", "<"
 LIKENESSES_PER_PERSON = 8
 
 
@@ -87,6 +88,11 @@ class TrainingSet:
         """Those against which no guessed name can be tested."""
         return sorted(mark for mark in self.known_marks if not mark.startswith(LIKENESS))
 
+    @property
+    def marks_to_inherit(self) -> list[str]:
+        """For a model fine-tuned from this one, whose own names belong to another dataset."""
+        return [INHERITED + mark.removeprefix(INHERITED) for mark in self.nameless_marks]
+
     def recognise(self, records: Sequence[Record]) -> list[bool]:
         """For each record, whether the model trained on its person."""
         groups = defaultdict(list)
@@ -103,8 +109,10 @@ class TrainingSet:
         names = set(map(str, self.names))
         namesakes = {name for name in people if str(name) in names}
         if self.known_marks:
-            found = {name for name, own in people.items() if any(map(self._is_marked, own))}
-            if found & namesakes or self._is_at(source) or self._looks_like(people, namesakes):
+            kinds = {name: self._kinds_of_mark(own) for name, own in people.items()}
+            found = {name for name in people if kinds[name]}
+            is_marked = any("" in kinds[name] for name in namesakes)
+            if is_marked or self._is_at(source) or self._looks_like(people, namesakes):
                 return found | namesakes
             is_benchmark = source and source.dataset == self.dataset in PUBLIC_BENCHMARKS
             return found | _training_part(records) if is_benchmark else found
@@ -117,11 +125,15 @@ class TrainingSet:
             return trained_in_version_1(source.paired) & set(people)
         return _training_part(records)
 
-    def _is_marked(self, record: Record) -> bool:
-        with suppress(OSError, ValueError):  # Whoever needs the picture reports it.
-            if not self.known_marks.isdisjoint(_marks(record)):
-                return bool(np.ptp(load_image(record.paths[0]), axis=(0, 1)).any())  # Not blank.
-        return False
+    def _kinds_of_mark(self, records: list[Record]) -> set[str]:
+        """How the marks of a person's first known picture start. A blank picture does not count."""
+        for record in records:
+            marks = list(_marks(record))
+            kinds = {k for k in ("", INHERITED) if any(k + m in self.known_marks for m in marks)}
+            with suppress(OSError, ValueError):  # Whoever needs the picture reports it.
+                if kinds and np.ptp(load_image(record.paths[0]), axis=(0, 1)).any():
+                    return kinds
+        return set()
 
     def _is_at(self, source: Source | None) -> bool:
         return bool(source and self.root and Path(self.root).resolve() == source.root.resolve())
@@ -163,7 +175,7 @@ def _marks(record: Record) -> Iterator[str]:
 
 
 def _likenesses(records: list[Record]) -> Iterator[str]:
-    """Digests of one person's first pictures, so coarse that re-encoding often leaves them alone."""
+    """Digests of one person's first pictures, so coarse that re-encoding often keeps them."""
     ordered = sorted(records, key=lambda r: (r.modality, r.paths[0].stem, str(r.camera)))
     for record in ordered[:LIKENESSES_PER_PERSON]:
         with suppress(OSError, ValueError):

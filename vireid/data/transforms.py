@@ -7,6 +7,7 @@ from torch import Generator, Tensor
 
 from vireid._arrays import check_infrared
 from vireid._checks import check_choice, check_type
+from vireid._normalisation import DEVIATION, MEAN
 from vireid.data.augmentations import (
     ERASED_COLOUR,
     LUMA,
@@ -31,7 +32,6 @@ __all__ = [
     "normalize",
 ]
 
-MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 RECIPES = ("scrl", "cri", "agw")
 
 

@@ -1,4 +1,9 @@
-"""ResNet layers for inference, with BN, the residual and the ReLU folded into each convolution."""
+"""ResNet layers for inference, with BN, the residual and the ReLU folded into each convolution.
+
+Only what is recognised exactly is folded. Any other layer, or one with a hook, runs as it is.
+"""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -6,18 +11,63 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
-from vireid.models.backbone import OneStem, TwoStems, convolve_by_modality
+from vireid.models._resnet import OneStem, TwoStems
+from vireid.modules._rows import RowBatchNorm2d
+
+DEPTHS = {BasicBlock: (1, 2), Bottleneck: (1, 2, 3)}
 
 
 def fuse_layers(module: nn.Module) -> None:
-    """Replace, in place, every stem and ResNet block in an evaluation-mode module."""
+    """Replace, in place, the plain stems and ResNet blocks in an evaluation-mode module."""
     for name, child in module.named_children():
-        if isinstance(child, OneStem | TwoStems):
-            setattr(module, name, FusedStem(child))
-        elif type(child) in (BasicBlock, Bottleneck) and type(child.bn1) is nn.BatchNorm2d:
+        if _is_plain_stem(child):
+            setattr(module, name, FusedStem(child))  # type: ignore[arg-type]
+        elif _is_plain_block(child):
             setattr(module, name, FusedBlock(child))
-        else:
+        elif _is_untouched(child, deep=False):
             fuse_layers(child)
+
+
+def _is_untouched(module: nn.Module, deep: bool = True) -> bool:
+    """Whether calling it runs its class's code and nothing else."""
+    return not any(
+        layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+        for layer in (module.modules() if deep else [module])
+    )
+
+
+def _folds(conv: object, norm: object) -> bool:
+    if type(conv) is not nn.Conv2d or type(norm) not in (nn.BatchNorm2d, RowBatchNorm2d):
+        return False
+    is_zero_padded = conv.padding_mode == "zeros" and not isinstance(conv.padding, str)
+    return is_zero_padded and norm.running_mean is not None  # type: ignore[attr-defined]
+
+
+def _is_plain_block(block: Any) -> bool:
+    if type(block) not in DEPTHS or type(block.relu) is not nn.ReLU or not _is_untouched(block):
+        return False
+    pairs = _pairs(block)
+    if (shortcut := block.downsample) is not None:
+        pairs.append(tuple(shortcut) if type(shortcut) is nn.Sequential else ())
+    return all(len(pair) == 2 and _folds(*pair) for pair in pairs)
+
+
+def _is_plain_stem(stem: Any) -> bool:
+    if type(stem) not in (OneStem, TwoStems) or not _is_untouched(stem):
+        return False
+    sides = _sides(stem)
+    alike = len({side.conv1.extra_repr() for side in sides}) == 1
+    finishes = list(map(type, stem.finish)) == [nn.MaxPool2d, nn.ReLU]
+    folds = all(_folds(side.conv1, side.bn1) and side.conv1.groups == 1 for side in sides)
+    return alike and finishes and folds
+
+
+def _pairs(block: Any) -> list[tuple[Any, ...]]:
+    return [(getattr(block, f"conv{n}"), getattr(block, f"bn{n}")) for n in DEPTHS[type(block)]]
+
+
+def _sides(stem: Any) -> list[Any]:
+    return [stem.visible, stem.infrared] if isinstance(stem, TwoStems) else [stem]
 
 
 def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> nn.Conv2d:
@@ -28,28 +78,29 @@ def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> nn.Conv2d:
 
 
 class FusedStem(nn.Module):
+    """Both stems in one convolution: each image fills its modality's three of six channels."""
+
     def __init__(self, stem: OneStem | TwoStems) -> None:
         super().__init__()
-        stems = [stem.visible, stem.infrared] if isinstance(stem, TwoStems) else [stem]
-        self.convs = nn.ModuleList(_fold(each.conv1, each.bn1) for each in stems)
+        self.convs = nn.ModuleList(_fold(side.conv1, side.bn1) for side in _sides(stem))
+        self.pool = stem.finish[0]
 
     def forward(self, images: Tensor, infrared: Tensor) -> Tensor:
-        weights: list[Tensor] = [conv.get_parameter("weight") for conv in self.convs]
-        biases = [conv.get_parameter("bias") for conv in self.convs]
-        images = images.to(weights[0].dtype, memory_format=torch.channels_last)
-        if len(weights) == 1:
-            maps = F.conv2d(images, weights[0], stride=2, padding=3)
-        else:
-            maps = convolve_by_modality(images, infrared, weights)
-        bias = torch.where(infrared[:, None], biases[-1], biases[0])[..., None, None]
-        return F.max_pool2d(maps, 3, stride=2, padding=1).add_(bias).relu_()
+        convs: list[Any] = list(self.convs)
+        images = images.to(convs[0].weight.dtype, memory_format=torch.channels_last)
+        if convs[1:]:
+            chosen = infrared[:, None, None, None]
+            images = torch.cat([images * ~chosen, images * chosen], dim=1)
+        weight = torch.cat([conv.weight for conv in convs], dim=1)
+        maps = F.conv2d(images, weight, None, convs[0].stride, convs[0].padding, convs[0].dilation)
+        bias = torch.where(infrared[:, None], convs[-1].bias, convs[0].bias)[..., None, None]
+        return self.pool(maps).add_(bias).relu_()
 
 
 class FusedBlock(nn.Module):
     def __init__(self, block: BasicBlock | Bottleneck) -> None:
         super().__init__()
-        depths = (1, 2, 3) if isinstance(block, Bottleneck) else (1, 2)
-        convs = [_fold(getattr(block, f"conv{n}"), getattr(block, f"bn{n}")) for n in depths]
+        convs = [_fold(*pair) for pair in _pairs(block)]
         self.shortcut: nn.Module = nn.Identity()
         if block.downsample is not None:
             self.shortcut = shortcut = _fold(*block.downsample)

@@ -18,7 +18,7 @@ class AppearanceInPlace(nn.Module):
 
     def forward(self, shape_map: Tensor, appearance_map: Tensor, infrared: Tensor) -> Tensor:
         restored = shape_map + appearance_map if self.keep_shape else appearance_map
-        return torch.where(infrared[:, None, None, None], restored, shape_map)
+        return torch.where(infrared.view(-1, *[1] * (restored.ndim - 1)), restored, shape_map)
 
 
 class ShapeQueryISR(ISR):

@@ -4,10 +4,13 @@ import re
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from vireid._files import StrPath
 from vireid.models.baseline import Baseline
-from vireid.models.weights import load_strictly, read_weights
+from vireid.models.weights import load_strictly, read_weights, state_in
+
+AGW_SIZE = (288, 144)
 
 # Each of their three wrappers stores a whole ResNet, of which these parts never run.
 UNUSED = re.compile(r"(visible_module\.visible|thermal_module\.thermal)\.(layer|fc)|"
@@ -41,22 +44,31 @@ def load_agw(path: StrPath, *, gem: bool | None = None) -> Baseline:
         Traceback (most recent call last):
         FileNotFoundError: [Errno 2] expected a file of weights, found none: 'sysu_agw_best.t'
     """
-    return from_agw(read_weights(path), path, gem)
+    return agw_model(agw_state(read_weights(path), path), path, gem)
 
 
-def from_agw(checkpoint: dict[str, Any], path: StrPath, gem: bool | None = None) -> Baseline:
-    theirs = checkpoint.get("net", checkpoint)
+def is_agw(checkpoint: dict[str, Any]) -> bool:
+    return any(key.startswith("visible_module.") for key in state_in(checkpoint))
+
+
+def agw_state(checkpoint: dict[str, Any], path: StrPath) -> dict[str, Tensor]:
+    """Their weights under our names."""
+    theirs = state_in(checkpoint)
     if "classifier.weight" not in theirs:
         raise ValueError(f"{path}: expected an AGW or CAJ checkpoint, got keys {list(theirs)[:5]}")
-    non_local = any(key.startswith("NL_") for key in theirs)
-    prefixes = _prefixes(non_local)
+    prefixes = _prefixes(non_local=any(key.startswith("NL_") for key in theirs))
     state = {}
     for key, value in theirs.items():
         if not UNUSED.match(key):
             prefix = max((p for p in prefixes if key.startswith(f"{p}.")), key=len, default="")
             state[prefixes.get(prefix, "") + key.removeprefix(prefix)] = value
+    return state
+
+
+def agw_model(state: dict[str, Tensor], path: StrPath, gem: bool | None = None) -> Baseline:
+    classes = len(state["heads.appearance.classifier.weight"])
+    non_local = any(".query." in key for key in state)
     with torch.random.fork_rng(devices=[]):
-        classes = len(theirs["classifier.weight"])
         model = Baseline(classes, non_local=non_local, gem=non_local if gem is None else gem)
     load_strictly(model, state, path)
     return model.eval()

@@ -1,18 +1,21 @@
 """The two papers' baselines."""
 
-from einops.layers.torch import Reduce
 from torch import Tensor, nn
-from torchvision.models import ResNet
 
 from vireid._files import StrPath
 from vireid.losses import triplet_loss, wrt_loss
-from vireid.models.backbone import Stream, make_resnet
-from vireid.models.model import Head, MetricLoss, ReIDModel
+from vireid.models._resnet import Stream
+from vireid.models._streams import AnyBackbone, make_streams
+from vireid.models.model import Head, MetricLoss, ReIDModel, beside
 from vireid.modules import CrossAttention, GeM
+from vireid.modules._layout import as_map
 
 
-def average_pool() -> nn.Module:
-    return Reduce("b c h w -> b c", "mean")
+class AveragePool(nn.Module):
+    """The mean over a map's positions, or over tokens."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        return as_map("features", features).mean((2, 3))
 
 
 class NonLocal(CrossAttention):
@@ -25,16 +28,27 @@ class NonLocal(CrossAttention):
         return super().forward(maps, maps, maps)
 
 
+def _add_non_local(stream: nn.Module) -> None:
+    if not isinstance(stream, Stream):
+        raise ValueError("AGW's non-local blocks need a torchvision ResNet as the backbone")
+    for index, count in (1, 2), (2, 3):
+        stage = stream.stages[index]
+        for name, block in list(stage.named_children())[-count:]:
+            setattr(stage, name, nn.Sequential(block, NonLocal(stream.channels[index])))
+
+
 class Baseline(ReIDModel):
     """ScRL's baseline: a stem per modality, shared stages, GeM and a BNNeck (Eq. 1–3).
 
-    Its one branch is ``"appearance"``.
+    Its one branch is ``"appearance"``. Only a torchvision ResNet gets two stems.
 
     Args:
         num_classes: Training identities.
-        backbone: A torchvision ResNet, or its name. The model holds a copy, with last stride 1.
-        weights: ImageNet weights in torchvision's naming: a file, or a Hugging Face name such as
-            ``"timm/resnet50.tv_in1k"``.
+        backbone: The name of a torchvision ResNet or of a timm model, a torchvision ResNet, or a
+            :class:`Backbone`. A torchvision ResNet is copied, and gets last stride 1.
+        weights: The backbone's pretrained weights, in its own naming: a file, or a Hugging Face
+            name such as ``"timm/resnet50.tv_in1k"``.
+        image_size: ``(height, width)``, which only a timm model needs to know.
         metric: The loss on the pooled feature.
         non_local: Add AGW's blocks, after the last two blocks of stage 2 and three of stage 3.
         gem: Pool with GeM rather than the mean.
@@ -51,27 +65,26 @@ class Baseline(ReIDModel):
     def __init__(
         self,
         num_classes: int,
-        backbone: str | ResNet = "resnet50",
+        backbone: AnyBackbone = "resnet50",
         weights: StrPath | None = None,
         *,
+        image_size: tuple[int, int] = (384, 144),
         metric: MetricLoss = wrt_loss,
         non_local: bool = False,
         gem: bool = True,
     ) -> None:
         super().__init__()
-        self.appearance = Stream(make_resnet(backbone, weights), two_stems=True)
-        widths = self.appearance.channels
-        for index, count in ((1, 2), (2, 3)) if non_local else ():
-            stage = self.appearance.stages[index]
-            for name, block in list(stage.named_children())[-count:]:
-                setattr(stage, name, nn.Sequential(block, NonLocal(widths[index])))
-        head = Head(GeM() if gem else average_pool(), widths[-1], num_classes, metric)
+        self.appearance, self.taps, _ = make_streams(backbone, weights, image_size, True)
+        if non_local:
+            _add_non_local(self.appearance)
+        head = Head(GeM() if gem else AveragePool(), self.taps.widths[-1], num_classes, metric)
         self.heads = nn.ModuleDict({"appearance": head})
+        beside(self.appearance, self)
 
     def maps(
         self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
     ) -> dict[str, Tensor]:
-        return {"appearance": self.appearance(images, infrared)[-1]}
+        return {"appearance": self.taps.read(self.appearance, images, infrared).last}
 
 
 class CRI(ReIDModel):
@@ -91,14 +104,16 @@ class CRI(ReIDModel):
     def __init__(
         self,
         num_classes: int,
-        backbone: str | ResNet = "resnet50",
+        backbone: AnyBackbone = "resnet50",
         weights: StrPath | None = None,
         *,
+        image_size: tuple[int, int] = (288, 144),
         metric: MetricLoss = triplet_loss,
     ) -> None:
         super().__init__()
-        self.appearance = Stream(make_resnet(backbone, weights), two_stems=False)
-        head = Head(average_pool(), self.appearance.channels[-1], num_classes, metric)
+        self.appearance, self.taps, _ = make_streams(backbone, weights, image_size, False)
+        head = Head(AveragePool(), self.taps.widths[-1], num_classes, metric)
         self.heads = nn.ModuleDict({"appearance": head})
+        beside(self.appearance, self)
 
     maps = Baseline.maps

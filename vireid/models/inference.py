@@ -1,31 +1,64 @@
 """The part of a model that embeds, made fast."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from vireid._checks import check_choice, check_type
+from vireid._checks import check_choice
 from vireid.models._fused import fuse_layers
-from vireid.models.guided import ShapeGuided
-from vireid.models.model import ReIDModel, join
+from vireid.models._resnet import StreamTaps
+from vireid.models.baseline import CRI, Baseline
+from vireid.models.model import Branch, Gather, Head, ReIDModel, join
+from vireid.models.scrl import ScRL
+
+Network = ReIDModel | Callable[[Tensor, Tensor], Tensor]
 
 # On the CPU, maps of this many input pixels stay in cache and are recycled by the allocator.
 CPU_CHUNK_PIXELS = 4 * 384 * 144
 
 
-def inference_copy(model: ReIDModel, parts: Sequence[str] | None = None) -> ReIDModel:
+class Plain(ReIDModel):
+    """Any ``f(images, infrared)`` that gives ``(B, D)`` features, as a model that only embeds."""
+
+    parts = ("features",)
+
+    def __init__(self, network: Callable[[Tensor, Tensor], Tensor]) -> None:
+        super().__init__()
+        self.network, self.heads = network, nn.ModuleDict({"features": nn.Identity()})
+
+    def forward(
+        self,
+        images: Tensor,
+        infrared: Tensor,
+        shapes: Tensor | None = None,
+        *,
+        gather: Gather | None = None,
+    ) -> dict[str, Branch]:
+        frames = images.shape[1] if images.ndim == 5 else 1
+        flat = images.flatten(0, -4)
+        found = self.network(flat, infrared[:, None].expand(-1, frames).flatten())
+        if not isinstance(found, Tensor) or found.ndim != 2 or found.shape[0] != flat.shape[0]:
+            got = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
+            raise ValueError(f"the network must give ({len(flat)}, D) features, got {got}")
+        features = found.unflatten(0, (-1, frames)).mean(1)
+        return {"features": Branch(features, features, None)}
+
+
+def inference_copy(model: Network, parts: Sequence[str] | None = None) -> ReIDModel:
     """A frozen float32 copy with no classifier, and no shape stream unless ``parts`` name it."""
-    check_type("model", model, ReIDModel)
+    if not callable(model):
+        raise TypeError(f"model must be a model or f(images, infrared), got {type(model).__name__}")
+    model = model if isinstance(model, ReIDModel) else Plain(model)
     parts = model.parts if parts is None else parts
     if isinstance(parts, str) or not parts:
         raise ValueError(f"parts must be a non-empty list of branch names, got {parts!r}")
     for part in parts:
         check_choice("each part", part, list(model.heads))
     unused = [head for name, head in model.heads.items() if name not in parts]
-    unused += [head.classifier for head in model.heads.values()]  # type: ignore[misc]
-    if "shape" not in parts:
+    unused += [h.classifier for h in model.heads.values() if isinstance(h, Head) and h.classifier]
+    if "shape" in model.heads and "shape" not in parts:
         unused += [getattr(model, name) for name in ("shape", "isr") if hasattr(model, name)]
     # Seeding deepcopy's memo drops these without copying them first.
     kept = copy.deepcopy(model, {id(module): None for module in unused})
@@ -37,12 +70,12 @@ def inference_copy(model: ReIDModel, parts: Sequence[str] | None = None) -> ReID
 class InferenceNetwork(nn.Module):
     """A fast, frozen copy of a model that computes what :meth:`ReIDModel.embed` does.
 
-    Batch normalisation, residuals and ReLUs are folded into our ResNets' convolutions, and the
-    shape stream is dropped. It needs no compiler. On a GPU our ResNets run in float16; all else
-    is float32.
+    Batch normalisation, residuals and ReLUs are folded into the convolutions of this library's
+    models on torchvision ResNets, wherever a block is exactly torchvision's, and the shape stream
+    is dropped. It needs no compiler. On a GPU those models run in float16; all else is float32.
 
     Args:
-        model: The model to copy. Later changes to it do not reach the copy.
+        model: The model, or a plain ``f(images, infrared)``, to copy. Later changes to it do not reach the copy.
         device: Where to run; by default where the model is. Do not move or cast the copy.
         parts: The branches to join, by default the model's own. ``"shape"`` needs shape images.
 
@@ -58,15 +91,16 @@ class InferenceNetwork(nn.Module):
 
     def __init__(
         self,
-        model: ReIDModel,
+        model: Network,
         device: torch.device | str | None = None,
         *,
         parts: Sequence[str] | None = None,
     ) -> None:
         super().__init__()
         self.model = inference_copy(model, parts).to(device)
-        # Hooks need a foreign network's own layers, whose range may also exceed float16's.
-        self._ours = not isinstance(model, ShapeGuided)
+        # Other code may reach into the layers, and its range may exceed float16's.
+        is_stock = type(self.model) in (ScRL, Baseline, CRI)
+        self._ours = is_stock and isinstance(self.model.taps, StreamTaps)
         if self._ours:
             fuse_layers(self.model)
         self.eval()
@@ -88,7 +122,10 @@ class InferenceNetwork(nn.Module):
         ):
             for start in range(0, len(images), step):
                 rows = slice(start, start + step)
-                shape_rows = None if shapes is None else shapes[rows].float()
-                branches = self.model(images[rows].float(), infrared[rows], shape_rows)
-                embeddings.append(join(branches, self.model.parts))
+                inputs = images[rows].float(), infrared[rows]
+                if shapes is None:
+                    embeddings.append(self.model.embed(*inputs))
+                else:
+                    branches = self.model(*inputs, shapes[rows].float())
+                    embeddings.append(join(branches, self.model.parts))
         return torch.cat(embeddings)

@@ -1,21 +1,21 @@
 """What the models have in common: heads on named maps, their losses and the embedding."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vireid._arrays import check_infrared
 from vireid._checks import check_choice, check_count, check_type
-from vireid.losses import sfp_feature_loss, sfp_prototype_loss
 from vireid.losses._pairs import class_numbers
 from vireid.modules import BNNeck
-from vireid.modules._layout import check_infrared
 
 Gather = Callable[[Tensor], Tensor]
-MetricLoss = Callable[[Tensor, Tensor], Tensor]
+MetricLoss = Callable[..., Tensor]
 
 
 class Branch(NamedTuple):
@@ -33,27 +33,52 @@ class Branch(NamedTuple):
 
 
 class Head(nn.Module):
-    """Pooling, a BNNeck, and the classifier and metric loss that supervise them, if any."""
+    """Pooling, a BNNeck, and the classifier and metric loss that supervise them.
+
+    Args:
+        pool: From a map to ``(B, channels)``, such as :class:`~vireid.modules.GeM`.
+        channels: Width of the feature.
+        num_classes: Training identities, or None for no classifier.
+        metric: ``metric(features, labels)``, or None. If it has a parameter named ``infrared``, it
+            gets the modality too.
+
+    Example:
+        >>> import torch
+        >>> from vireid.modules import GeM
+        >>> Head(GeM(), 8, 5)(torch.rand(4, 8, 6, 3)).logits.shape
+        torch.Size([4, 5])
+    """
 
     def __init__(
-        self, pool: nn.Module, channels: int, num_classes: int | None, metric: MetricLoss | None
+        self,
+        pool: nn.Module,
+        channels: int,
+        num_classes: int | None = None,
+        metric: MetricLoss | None = None,
     ) -> None:
         super().__init__()
         if metric is not None and not callable(metric):
             raise TypeError(f"metric must be a loss function such as wrt_loss, got {metric!r}")
         self.pool, self.neck, self.metric = pool, BNNeck(channels), metric
+        self.asks_modality = metric is not None and _asks_modality(metric)
         self.classifier = None
         if num_classes is not None:
             check_count("num_classes", num_classes)
             self.classifier = nn.Linear(channels, num_classes, bias=False)
             nn.init.normal_(self.classifier.weight, std=0.001)
 
-    def forward(self, maps: Tensor, frames: int, gather: Gather | None) -> Branch:
+    def forward(self, maps: Tensor, frames: int = 1, gather: Gather | None = None) -> Branch:
+        """The branch of a batch in which each ``frames`` rows are one tracklet."""
         pooled = self.pool(maps).to(self.neck.weight.dtype).unflatten(0, (-1, frames)).mean(1)
         pooled = gather(pooled) if gather else pooled
         normalized = self.neck(pooled)
         logits = None if self.classifier is None else self.classifier(normalized)
         return Branch(pooled, normalized, logits)
+
+
+def _asks_modality(metric: MetricLoss) -> bool:
+    function = metric.forward if isinstance(metric, nn.Module) else metric
+    return "infrared" in inspect.signature(function).parameters
 
 
 class ReIDModel(nn.Module):
@@ -64,8 +89,26 @@ class ReIDModel(nn.Module):
     ``shapes`` are laid out like the images, with one channel or three.
 
     Attributes:
-        heads: One head for each branch.
+        heads: A :class:`Head` for each branch, under any name. ``"shape"`` is the one that needs
+            shape images.
         parts: The branches that make up the embedding.
+
+    Example:
+        >>> import torch
+        >>> from vireid.losses import wrt_loss
+        >>> from vireid.modules import GeM
+        >>> class Mine(ReIDModel):
+        ...     parts = ("body",)
+        ...     def __init__(self, num_classes):
+        ...         super().__init__()
+        ...         self.conv = torch.nn.Conv2d(3, 8, 4, 4)
+        ...         head = Head(GeM(), 8, num_classes, wrt_loss)
+        ...         self.heads = torch.nn.ModuleDict({"body": head})
+        ...     def maps(self, images, infrared, shapes=None):
+        ...         return {"body": self.conv(images)}
+        >>> model, labels = Mine(2), torch.tensor([0, 0, 1, 1])
+        >>> list(model.losses(model(torch.randn(4, 3, 16, 8), labels == 0), labels))
+        ['body_id', 'body_metric']
     """
 
     heads: nn.ModuleDict
@@ -74,7 +117,7 @@ class ReIDModel(nn.Module):
     def maps(
         self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
     ) -> dict[str, Tensor]:
-        """Each branch's feature map before pooling, for ``(B, 3, H, W)`` images."""
+        """Each branch's map or tokens before pooling, for ``(B, 3, H, W)`` images."""
         raise NotImplementedError
 
     def forward(
@@ -122,30 +165,40 @@ class ReIDModel(nn.Module):
                 f"got {shapes.dtype} {tuple(shapes.shape)}"
             )
 
-    def losses(self, branches: dict[str, Branch], labels: Tensor) -> dict[str, Tensor]:
+    def losses(
+        self,
+        branches: dict[str, Branch],
+        labels: Tensor,
+        infrared: Tensor | None = None,
+        *,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, Tensor]:
         """The named loss terms, whose plain sum is the training loss.
 
-        Each supervised branch gives ``<branch>_id`` (cross-entropy) and ``<branch>_metric``. A
-        model with a shape stream adds ``sfp_feature`` and ``sfp_prototype``.
+        Each supervised branch gives ``<branch>_id`` (cross-entropy) and ``<branch>_metric``.
 
         Args:
             branches: What :meth:`forward` returned.
             labels: ``(B,)`` class numbers.
+            infrared: ``(B,)`` bool, for a metric loss that asks for it.
+            label_smoothing: That of the ``<branch>_id`` terms.
         """
         if "shape" in self.heads and "shape" not in branches:
             raise ValueError("the losses need the shape branch: pass shapes to the model")
-        labels = class_numbers(labels, branches["appearance"].pooled.shape[0])
         terms = {}
         for name, branch in branches.items():
-            metric = self.heads[name].metric
+            head: Any = self.heads[name]
+            labels = class_numbers(labels, branch.pooled.shape[0])
             if branch.logits is not None:
-                terms[f"{name}_id"] = F.cross_entropy(branch.logits.float(), labels)
-            if callable(metric):
-                terms[f"{name}_metric"] = metric(branch.pooled, labels)
-        if "shape" in branches:
-            student, prototypes = branches["student"], self.heads["shape"].classifier.weight  # type: ignore[union-attr]
-            terms["sfp_feature"] = sfp_feature_loss(student.pooled, branches["shape"].pooled)
-            terms["sfp_prototype"] = sfp_prototype_loss(student.normalized, prototypes, labels)  # type: ignore[arg-type]
+                logits = branch.logits.float()
+                terms[f"{name}_id"] = F.cross_entropy(
+                    logits, labels, label_smoothing=label_smoothing
+                )
+            if head.metric is not None:
+                if head.asks_modality and infrared is None:
+                    raise ValueError("the metric loss asks for the modality: pass infrared too")
+                modality = {"infrared": infrared} if head.asks_modality else {}
+                terms[f"{name}_metric"] = head.metric(branch.pooled, labels, **modality)
         return terms
 
     @torch.no_grad()
@@ -156,7 +209,8 @@ class ReIDModel(nn.Module):
         """
         with evaluating(self):
             self.check_inputs(images, infrared, None)
-            return join(self(images.to(next(self.parameters()).dtype), infrared), self.parts)
+            weight = next(self.parameters(), images)
+            return join(self(images.to(weight.dtype), infrared), self.parts)
 
 
 def join(branches: dict[str, Branch], parts: Sequence[str]) -> Tensor:
@@ -167,11 +221,20 @@ def join(branches: dict[str, Branch], parts: Sequence[str]) -> Tensor:
     return F.normalize(torch.cat(vectors, dim=1))
 
 
+def beside(network: nn.Module, model: nn.Module) -> None:
+    """Give the layers that a model added to a network the network's device and type."""
+    weight = next(network.parameters())
+    for layer in model.children():
+        if layer is not network:
+            layer.to(weight.device, weight.dtype)
+
+
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
     """Evaluation mode, after which each layer gets its own mode back."""
     training = [module for module in network.modules() if module.training]
-    network.eval()
+    if training:
+        network.eval()
     try:
         yield
     finally:

@@ -1,24 +1,17 @@
 """Shape-centred representation learning."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
-from torchvision.models import ResNet
 
 from vireid._files import StrPath
-from vireid.losses import wrt_loss
-from vireid.models.backbone import Stream, make_resnet
-from vireid.models.model import Head, MetricLoss, ReIDModel
+from vireid.losses import sfp_feature_loss, sfp_prototype_loss, wrt_loss
+from vireid.models._streams import AnyBackbone, make_streams
+from vireid.models.model import Branch, Head, MetricLoss, ReIDModel, beside
 from vireid.modules import AFE, ISR, SFP, GeM
 
 BlockFactory = Callable[[int], nn.Module]
-
-
-def scrl_heads(channels: int, num_classes: int, metric: MetricLoss) -> nn.ModuleDict:
-    """Three supervised heads, and the student's, which borrows the shape classifier."""
-    names = ("appearance", "fused", "shape")
-    heads = {name: Head(GeM(), channels, num_classes, metric) for name in names}
-    return nn.ModuleDict(heads | {"student": Head(GeM(), channels, None, None)})
 
 
 class ScRL(ReIDModel):
@@ -26,16 +19,18 @@ class ScRL(ReIDModel):
 
     Its branches are ``"appearance"`` (enhanced by AFE), ``"fused"``, ``"student"`` and, given shape
     images, ``"shape"``. The embedding joins the first and third, so it needs no shape image. The
-    eight terms of :meth:`~ReIDModel.losses` sum to Eq. 18:
+    eight terms of :meth:`losses` sum to Eq. 18:
 
     .. math:: L = L^a_{id} + L^a_{wrt} + L^q_{id} + L^q_{wrt} + L^s_{id} + L^s_{wrt}
               + L_{kd} + L_{kd\_ce}
 
     Args:
         num_classes: Training identities.
-        backbone: A torchvision ResNet, or its name. Both streams are copies, with last stride 1.
-        weights: ImageNet weights in torchvision's naming: a file, or a Hugging Face name such as
-            ``"timm/resnet50.tv_in1k"``.
+        backbone: The name of a torchvision ResNet or of a timm model, a torchvision ResNet, or a
+            :class:`Backbone`. A torchvision ResNet is copied, and gets last stride 1.
+        weights: The backbone's pretrained weights, in its own naming: a file, or a Hugging Face
+            name such as ``"timm/resnet50.tv_in1k"``.
+        image_size: ``(height, width)``, which only a timm model needs to know.
         metric: The loss on each supervised pooled feature.
         isr: Makes, from a channel count, the block after shape stages 1 and 2. None leaves it out.
         afe: Likewise for the block after stage 4. None also leaves out the fused branch.
@@ -57,40 +52,58 @@ class ScRL(ReIDModel):
     def __init__(
         self,
         num_classes: int,
-        backbone: str | ResNet = "resnet50",
+        backbone: AnyBackbone = "resnet50",
         weights: StrPath | None = None,
         *,
+        image_size: tuple[int, int] = (384, 144),
         metric: MetricLoss = wrt_loss,
         isr: BlockFactory | None = ISR,
         afe: BlockFactory | None = AFE,
         fused_metric: bool = True,
     ) -> None:
         super().__init__()
-        resnet = make_resnet(backbone, weights)
-        self.appearance = Stream(resnet, two_stems=True)
-        self.shape = Stream(resnet, two_stems=False)
-        widths = self.appearance.channels
-        self.isr = nn.ModuleList([isr(width) for width in widths[:2]] if isr else [])
-        self.sfp = SFP(self.appearance.stages[-1])
-        self.afe = afe(widths[-1]) if afe else None
-        self.heads = scrl_heads(widths[-1], num_classes, metric)
-        if not fused_metric:
-            self.heads["fused"] = Head(GeM(), widths[-1], num_classes, None)
-        if not afe:
-            del self.heads["fused"]
+        self.appearance, self.taps, make_shape = make_streams(backbone, weights, image_size, True)
+        self.shape = make_shape()
+        *early, width = self.taps.widths
+        if isr and not early:
+            raise ValueError("ISR needs early layers: give the Backbone isr_after, or set isr=None")
+        self.isr = nn.ModuleList(map(isr, early) if isr else [])
+        self.sfp = SFP(self.taps.last_stage(self.appearance))
+        self.afe = afe(width) if afe else None
+        self.heads = nn.ModuleDict({"appearance": Head(GeM(), width, num_classes, metric)})
+        if afe:
+            self.heads["fused"] = Head(GeM(), width, num_classes, metric if fused_metric else None)
+        self.heads["shape"] = Head(GeM(), width, num_classes, metric)
+        self.heads["student"] = Head(GeM(), width)  # It borrows the shape classifier.
+        beside(self.appearance, self)
 
     def maps(
         self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
     ) -> dict[str, Tensor]:
-        stages = self.appearance(images, infrared)
-        maps = {"appearance": stages[-1], "student": self.sfp(stages[-2])}
+        early, appearance, replay = self.taps.read(self.appearance, images, infrared)
+        maps = {"appearance": appearance, "student": replay(self.sfp)}
         if self.afe is not None:
-            maps["appearance"], maps["fused"] = self.afe(maps["student"], stages[-1])
+            maps["appearance"], maps["fused"] = self.afe(maps["student"], appearance)
+
+        def restore(index: int, shape: Tensor) -> Tensor:
+            return self.isr[index](shape, early[index], infrared) if len(self.isr) else shape
+
         if shapes is not None:
-            shape = self.shape.stem(shapes, infrared)
-            for index, stage in enumerate(self.shape.stages):
-                shape = stage(shape)
-                if index < len(self.isr):
-                    shape = self.isr[index](shape, stages[index], infrared)
-            maps["shape"] = shape
+            maps["shape"] = self.taps.restored(self.shape, shapes, infrared, restore)
         return maps
+
+    def losses(
+        self,
+        branches: dict[str, Branch],
+        labels: Tensor,
+        infrared: Tensor | None = None,
+        *,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, Tensor]:
+        """:meth:`ReIDModel.losses`, with ``sfp_feature`` (Eq. 9) and ``sfp_prototype`` (Eq. 10)."""
+        terms = super().losses(branches, labels, infrared, label_smoothing=label_smoothing)
+        classifier: Any = self.heads["shape"].classifier
+        student, prototypes = branches["student"], classifier.weight
+        terms["sfp_feature"] = sfp_feature_loss(student.pooled, branches["shape"].pooled)
+        terms["sfp_prototype"] = sfp_prototype_loss(student.normalized, prototypes, labels)
+        return terms

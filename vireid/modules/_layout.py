@@ -1,6 +1,5 @@
 """Maps and tokens, seen as one layout."""
 
-import torch
 from torch import Tensor
 
 from vireid._checks import check_type
@@ -36,12 +35,3 @@ def paired_maps(
             f"got {tuple(shape.shape)} and {tuple(appearance.shape)}"
         )
     return first, second
-
-
-def check_infrared(infrared: Tensor, batch_size: int) -> None:
-    """Require one boolean per image. Integer codes are refused: code bases disagree on them."""
-    if not isinstance(infrared, Tensor) or infrared.dtype != torch.bool:
-        found = infrared.dtype if isinstance(infrared, Tensor) else type(infrared).__name__
-        raise TypeError(f"infrared must be a bool tensor, True for infrared images, got {found}")
-    if infrared.shape != (batch_size,):
-        raise ValueError(f"infrared must have shape ({batch_size},), got {tuple(infrared.shape)}")

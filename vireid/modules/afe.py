@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from vireid._checks import check_count
 from vireid.modules._layout import like, paired_maps
-from vireid.modules.attention import CrossAttention
+from vireid.modules.attention import CrossAttention, NormLayer
 
 
 class AFEOutput(NamedTuple):
@@ -40,6 +40,7 @@ class AFE(nn.Module):
         appearance_channels: Channels of the appearance map, if different.
         inner_channels: Width of the attention.
         softmax: Normalise the attention with a softmax.
+        norm_layer: Makes the layer in BN's place from a channel count.
         stages: The paper's Table 8. With 1, the first line is left out, so ``fused`` is the shape
             map. Each stage past 2 repeats the second line with its last result as the query.
 
@@ -58,13 +59,16 @@ class AFE(nn.Module):
         *,
         inner_channels: int = 1,
         softmax: bool = False,
+        norm_layer: NormLayer | None = None,
         stages: int = 2,
     ) -> None:
         super().__init__()
         check_count("stages", stages)
         context = channels if appearance_channels is None else appearance_channels
         self.channels = (channels, context)
-        attention = partial(CrossAttention, inner_channels=inner_channels, softmax=softmax)
+        attention = partial(
+            CrossAttention, inner_channels=inner_channels, softmax=softmax, norm_layer=norm_layer
+        )
         self.fuse = attention(channels, context, channels) if stages > 1 else None
         query_widths = [channels] + [context] * (stages - 2)
         self.enhance = nn.ModuleList(attention(width, context, context) for width in query_widths)

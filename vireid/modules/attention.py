@@ -1,14 +1,20 @@
 """The attention that ISR and AFE share."""
 
+from collections.abc import Callable
+from contextlib import nullcontext
+
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
+from vireid._arrays import check_infrared
 from vireid._autocast import autocast_off
 from vireid._checks import check_count
-from vireid.modules._layout import as_map, check_infrared, like
-from vireid.modules._statistics import running_statistics, selected_mean, track_statistics
+from vireid.modules._layout import as_map, like
+from vireid.modules._rows import RowBatchNorm2d, normalise_rows
+
+NormLayer = Callable[[int], nn.Module]
 
 
 class CrossAttention(nn.Module):
@@ -28,6 +34,7 @@ class CrossAttention(nn.Module):
         out_channels: Channels of the residual and the result.
         inner_channels: Width of :math:`Q`, :math:`K` and :math:`V`.
         softmax: Use scaled dot-product attention, whose time is quadratic in :math:`N`.
+        norm_layer: Makes the layer in BN's place from a channel count.
 
     Example:
         >>> import torch
@@ -44,6 +51,7 @@ class CrossAttention(nn.Module):
         *,
         inner_channels: int = 1,
         softmax: bool = False,
+        norm_layer: NormLayer | None = None,
     ) -> None:
         super().__init__()
         check_count("query_channels", query_channels)
@@ -55,8 +63,9 @@ class CrossAttention(nn.Module):
         self.key = nn.Conv2d(context_channels, inner_channels, 1)
         self.value = nn.Conv2d(context_channels, inner_channels, 1)
         self.project = nn.Conv2d(inner_channels, out_channels, 1)
-        self.norm = nn.BatchNorm2d(out_channels)
-        nn.init.zeros_(self.norm.weight)
+        self.norm = (norm_layer or RowBatchNorm2d)(out_channels)
+        for parameter in list(self.norm.parameters()) or self.project.parameters():
+            nn.init.zeros_(parameter)
 
     def forward(
         self, query: Tensor, context: Tensor, residual: Tensor, infrared: Tensor | None = None
@@ -80,50 +89,33 @@ class CrossAttention(nn.Module):
                 "query, context and residual must share a batch size, and query and residual their "
                 f"positions; got {tuple(query.shape)}, {tuple(context.shape)}, {tuple(base.shape)}"
             )
-        if infrared is None:
-            infrared = q.new_ones(q.shape[0], dtype=torch.bool)
-        check_infrared(infrared, q.shape[0])
-        k, v = self.key(context), self.value(context)
-        with autocast_off(q):
-            left, right = self._factorise(self._attend(q, k, v), infrared)
-            dtype = left.dtype if q.dtype == torch.float16 else q.dtype
-            update = (left.to(dtype) @ right.to(dtype).T).to(q.dtype)
-        return residual + like(rearrange(update, "b (h w) c -> b c h w", h=q.shape[2]), residual)
+        if infrared is not None:
+            check_infrared(infrared, q.shape[0])
+        attended = self._attend(q, self.key(context), self.value(context))
+        # The product is cubic in the inputs, so it would overflow float16 before BN tames it.
+        with autocast_off(q) if q.dtype == torch.float16 else nullcontext():
+            update = self.project(attended.to(self.project.weight.dtype))
+            if infrared is None:
+                return residual + like(self.norm(update).to(q.dtype), residual)
+            update = normalise_rows(self.norm, update, infrared).to(q.dtype)
+        return like(
+            torch.addcmul(base, update, infrared[:, None, None, None].to(q.dtype)), residual
+        )
 
     def extra_repr(self) -> str:
         return f"softmax={self.softmax}"
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Norm(QKᵀ)V as (B, N, d), in at least float32: it is cubic, and overflows float16."""
+        """Norm(QKᵀ)V, as a map shaped like ``q``, in at least float32."""
+        height, dtype = q.shape[2], torch.promote_types(q.dtype, torch.float32)
         # The fused kernels, which hold no N×N matrix, need a head axis and unit channel stride.
         q, k, v = (
             rearrange(x, "b d h w -> b 1 (h w) d").clone(memory_format=torch.contiguous_format)
             for x in (q, k, v)
         )
-        dtype = torch.promote_types(q.dtype, torch.float32)
-        if self.softmax:
-            return F.scaled_dot_product_attention(q, k, v)[:, 0].to(dtype)
-        q, k, v = (x[:, 0].to(dtype) for x in (q, k, v))
-        return q @ (k.mT @ v / k.shape[1])
-
-    def _factorise(self, attended: Tensor, selected: Tensor) -> tuple[Tensor, Tensor]:
-        """BN(W·attended) as a product of (B, N, d + 1) and (C, d + 1) factors.
-
-        W is linear, so BN's statistics follow from the d-wide mean and covariance, and the C-wide
-        map is written once instead of being read and stored for each step.
-        """
-        norm, positions = self.norm, attended.shape[1]
-        weight = self.project.weight.flatten(1).to(attended.dtype)
-        offset = self.project.bias
-        assert offset is not None
-        mean, variance = running_statistics(norm)
-        if norm.training:
-            centre = selected_mean(attended.mean(1), selected)
-            attended, offset = attended - centre, offset + weight @ centre
-            covariance = selected_mean(attended.mT @ attended / positions, selected)
-            mean, variance = offset, (weight @ covariance * weight).sum(1).clamp(min=0)
-            track_statistics(norm, mean, variance, selected.sum() * positions)
-        scale = norm.weight * (variance + norm.eps).rsqrt()
-        shift = norm.bias + scale * (offset - mean)
-        left = F.pad(attended, (0, 1), value=1.0) * selected[:, None, None]
-        return left, torch.cat([scale[:, None] * weight, shift[:, None]], dim=1)
+        with autocast_off(q):
+            if self.softmax:
+                attended = F.scaled_dot_product_attention(q, k, v).to(dtype)
+            else:
+                attended = q.to(dtype) @ (k.to(dtype).mT @ v.to(dtype) / k.shape[2])
+        return rearrange(attended, "b 1 (h w) d -> b d h w", h=height)

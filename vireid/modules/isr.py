@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from vireid.modules._layout import like, paired_maps
-from vireid.modules.attention import CrossAttention
+from vireid.modules.attention import CrossAttention, NormLayer
 
 
 class ISR(nn.Module):
@@ -24,6 +24,7 @@ class ISR(nn.Module):
         appearance_channels: Channels of the appearance map, if different.
         inner_channels: Width of the attention.
         softmax: Normalise the attention with a softmax.
+        norm_layer: Makes the layer in BN's place from a channel count.
 
     Example:
         >>> import torch
@@ -40,12 +41,18 @@ class ISR(nn.Module):
         *,
         inner_channels: int = 1,
         softmax: bool = False,
+        norm_layer: NormLayer | None = None,
     ) -> None:
         super().__init__()
         context = channels if appearance_channels is None else appearance_channels
         self.channels = (channels, context)
         self.attention = CrossAttention(
-            channels, context, channels, inner_channels=inner_channels, softmax=softmax
+            channels,
+            context,
+            channels,
+            inner_channels=inner_channels,
+            softmax=softmax,
+            norm_layer=norm_layer,
         )
         self.align = (
             nn.Identity() if context == channels else nn.Conv2d(context, channels, 1, bias=False)

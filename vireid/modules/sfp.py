@@ -1,8 +1,9 @@
 """Shape feature propagation."""
 
 import copy
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from vireid._checks import check_type
 
@@ -32,6 +33,6 @@ class SFP(nn.Module):
         check_type("stage", stage, nn.Module)
         self.stage = copy.deepcopy(stage).requires_grad_()
 
-    def forward(self, features: Tensor) -> Tensor:
-        """Map the stage's input to the student's shape map, shaped like the stage's output."""
-        return self.stage(features)
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        """Map the stage's inputs to the student's shape map, shaped like the stage's output."""
+        return self.stage(*inputs, **keywords)

@@ -1,9 +1,11 @@
 """The reusable parts of a training loop: the step, the schedule, runs and several processes."""
 
 from vireid._distributed import World, gather, join_world
-from vireid.training.run import Run, RunSettings
+from vireid.training.run import Run
 from vireid.training.schedule import rate_factor
+from vireid.training.settings import RunSettings
 from vireid.training.start import start_run
+from vireid.training.stored import load_trained
 from vireid.training.trainer import Trainer, TrainingError, worth_compiling
 
 __all__ = [
@@ -14,6 +16,7 @@ __all__ = [
     "World",
     "gather",
     "join_world",
+    "load_trained",
     "rate_factor",
     "start_run",
     "worth_compiling",

@@ -14,14 +14,20 @@ from vireid._checks import check_count
 from vireid._distributed import current_world
 from vireid._files import StrPath
 from vireid.data import Dataset, read_dataset
-from vireid.data._split import DEFAULT_TEST_FRACTION
+from vireid.data._split import DEFAULT_TEST_FRACTION, choose_validation
 from vireid.data._tree import some
-from vireid.data.dataset import resplit
-from vireid.training.run import CHECKPOINT, Run, RunSettings, writing
+from vireid.data.dataset import hold_out, resplit
+from vireid.data.records import class_labels, paired_people
+from vireid.data.training_set import TrainingSet
+from vireid.models import backbone_defaults
+from vireid.training.run import CHECKPOINT, Run, writing
+from vireid.training.settings import Builder, RunSettings
+from vireid.training.stored import read_stored
 
 Recipe = dict[str, Any]
 PLACES = ("root", "shapes")
 FREE_ON_RESUME = (*PLACES, "epochs", "compile", "cache_gb")
+DESCRIBE_THE_MODEL = ("backbone", "ablation", "wrt")
 LEAST = {"epochs": 1, "steps_per_epoch": 1, "identities": 2, "warmup": 0, "seed": 0}
 
 
@@ -32,6 +38,7 @@ def start_run(
     defaults: Callable[[Recipe], Recipe] = dict,
     *,
     resume: bool = False,
+    builder: Builder | None = None,
 ) -> Iterator[tuple[Run, Dataset]]:
     """Claim a run's folder, settle its recipe, and read and check its dataset.
 
@@ -44,9 +51,13 @@ def start_run(
         given: What the user chose, in JSON types; None stands for no choice. ``dataset``, ``root``,
             ``shapes``, ``split`` and ``test_fraction`` go to :func:`~vireid.data.read_dataset`, and
             the names of :class:`RunSettings` go there. All is kept as ``run.settings.recipe``.
+            ``val_fraction`` moves that share of the training people to the dataset's ``val``.
+            ``weights`` come with the ``backbone``; if they are a trained model, so do its kind and
+            preprocessing.
         defaults: Gives the other values from those chosen. A default ``warmup`` that would take
             over half the run is shortened.
         resume: Go on with the run in ``folder``, or start one there if ``dataset`` is given.
+        builder: Builds a model of your own; see :class:`Run`.
 
     Example:
         >>> given = {"dataset": "synthetic", "model": "cri", "backbone": "resnet18"}
@@ -62,24 +73,23 @@ def start_run(
         raise ValueError("resuming, or training in several processes, needs the run's folder")
     chosen = {name: value for name, value in given.items() if value is not None}
     chosen |= {n: str(Path(chosen[n]).expanduser().absolute()) for n in chosen.keys() & PLACES}
+    if chosen.get("weights", "none") != "none" and Path(chosen["weights"]).exists():
+        chosen["weights"] = str(Path(chosen["weights"]).absolute())
     if not 0 <= chosen.get("cache_gb", 0) < math.inf:
         raise ValueError(f"cache_gb must be a number of at least 0, got {chosen['cache_gb']}")
-    home = Path(folder or _new_folder(defaults(chosen) | chosen)).expanduser().absolute()
+    home = Path(folder or _new_folder(chosen)).expanduser().absolute()
     with ExitStack() as held:
         if resume and (home / CHECKPOINT).exists():
             held.enter_context(writing(home, world.rank == 0))
-            run, dataset = _resumed(Run.open(home), chosen, defaults)
+            run, dataset = _resumed(Run.open(home, builder), chosen, defaults)
         elif resume and "dataset" not in chosen:
             raise FileNotFoundError(
                 f"{home} holds no run to resume; to start one, name its dataset"
             )
         else:
-            recipe = _fitted(defaults(chosen) | chosen, chosen)
-            dataset = _read(recipe)
-            recipe["test_fraction"] = dataset.settings.get("test_fraction")
-            settings = _settings(recipe, dataset)
+            settings, dataset = _new(chosen, defaults, builder)
             held.enter_context(writing(home, world.rank == 0))
-            run = Run.create(home, settings)
+            run = Run.create(home, settings, builder)
         run.settings.recipe["processes"] = world.size
         yield run, _checked(dataset, run.settings)
 
@@ -87,6 +97,65 @@ def start_run(
 def _new_folder(recipe: Recipe) -> Path:
     words = [recipe[name] for name in ("dataset", "model") if name in recipe]
     return Path("runs", "-".join([*words, time.strftime("%Y%m%d-%H%M%S"), uuid.uuid4().hex[:6]]))
+
+
+def _new(
+    chosen: Recipe, defaults: Callable[[Recipe], Recipe], builder: Builder | None
+) -> tuple[RunSettings, Dataset]:
+    if builder and (described := [name for name in DESCRIBE_THE_MODEL if name in chosen]):
+        raise ValueError(f"the builder makes the model, so leave out {described[0]}")
+    source = read_stored(chosen["weights"]) if chosen.get("weights", "none") != "none" else None
+    chosen = _inherited(source.settings, chosen) | chosen if source else chosen
+    recipe = defaults(chosen) | chosen
+    if not builder and not source:
+        size = None if "image_size" in chosen else recipe.get("image_size")
+        own = backbone_defaults(recipe.get("backbone", "resnet50"), chosen.get("weights"), size)
+        recipe |= own | chosen | {"backbone": own["backbone"]}
+        if recipe["weights"] is None:
+            raise ValueError(
+                f"{own['backbone']} has no weights on the hub: give weights, or 'none'"
+            )
+    recipe = _fitted({"weights": "none"} | recipe, chosen)
+    dataset = _read(recipe)
+    recipe["test_fraction"] = dataset.settings.get("test_fraction")
+    if not dataset.train:
+        raise ValueError(f"{dataset.root} has no pictures to train on, with {dataset.settings}")
+    dataset = _with_validation(dataset, recipe.get("val_fraction"))
+    # A recipe's "identities" counts those of a batch.
+    names = {field.name for field in fields(RunSettings)} - {"identities"}
+    options = {name: recipe[name] for name in names if recipe.get(name) is not None}
+    # It must not be tested on whom its source learnt, or whom its best epoch is chosen on.
+    marks = source.settings.training_set.marks_to_inherit if source else []
+    marks += TrainingSet.of(dataset.val).marks if dataset.val else []
+    validation = list(class_labels(dataset.val))
+    return RunSettings.of(
+        dataset, recipe=recipe, marks=marks, validation=validation, **options
+    ), dataset
+
+
+def _inherited(source: RunSettings, chosen: Recipe) -> Recipe:
+    """What a fine-tuned model takes from its source, unless the user chooses otherwise."""
+    taken = {"model": source.model, "image_size": list(source.image_size)}
+    taken |= {"resample": source.resample} | (
+        {} if source.needs_builder else {"backbone": source.backbone}
+    )
+    same_kind = chosen.get("model", source.model) == source.model
+    return taken | ({"ablation": source.ablation} if same_kind else {})
+
+
+def _with_validation(dataset: Dataset, fraction: float | None) -> Dataset:
+    if fraction and dataset.val:
+        raise ValueError(f"{dataset.root} states its own val set, so leave out val_fraction")
+    if fraction == 0:
+        return replace(dataset, val=[])
+    if fraction is not None:
+        dataset = hold_out(dataset, choose_validation(paired_people(dataset.train), fraction))
+    if (fraction or dataset.val) and (count := len(paired_people(dataset.val))) < 2:
+        raise ValueError(
+            f"validation needs at least two people seen in both modalities, got {count}; "
+            "raise val_fraction, or set it to 0"
+        )
+    return dataset
 
 
 def _fitted(recipe: Recipe, chosen: Recipe) -> Recipe:
@@ -115,15 +184,6 @@ def _read(recipe: Recipe) -> Dataset:
     return read_dataset(recipe.get("dataset", "synthetic"), **options)
 
 
-def _settings(recipe: Recipe, dataset: Dataset) -> RunSettings:
-    if not dataset.train:
-        raise ValueError(f"{dataset.root} has no pictures to train on, with {dataset.settings}")
-    # A recipe's "identities" counts those of a batch.
-    names = {field.name for field in fields(RunSettings)} - {"identities"}
-    options = {name: recipe[name] for name in names if recipe.get(name) is not None}
-    return RunSettings.of(dataset, recipe=recipe, **options)
-
-
 def _resumed(run: Run, chosen: Recipe, defaults: Callable[[Recipe], Recipe]) -> tuple[Run, Dataset]:
     old = run.settings
     version_1 = {"test_fraction": DEFAULT_TEST_FRACTION, "began_as_version_1": True}
@@ -131,20 +191,26 @@ def _resumed(run: Run, chosen: Recipe, defaults: Callable[[Recipe], Recipe]) -> 
         defaults(old.recipe) | old.recipe | (version_1 if old.training_set.is_version_1 else {})
     )
     for name in sorted(chosen.keys() - FREE_ON_RESUME):
-        if chosen[name] != (stored := recipe.get(name)):
+        stored = (
+            getattr(old, name) if name in (*DESCRIBE_THE_MODEL, "resample") else recipe.get(name)
+        )
+        if not _agrees(name, chosen[name], stored):
             raise ValueError(
                 f"the run has {name} {stored}, so it cannot resume with {chosen[name]}"
             )
     if run.epoch < chosen.get("epochs", 0) < recipe.get("epochs", 0):
         _fitted(recipe | chosen, recipe)  # Cut short, it may no longer finish warming up.
-    recipe |= chosen
+    recipe |= {name: chosen[name] for name in chosen.keys() & FREE_ON_RESUME}
     if recipe.get("epochs", run.epoch) < run.epoch:
         raise ValueError(f"epochs is {recipe['epochs']}, but the run has finished {run.epoch}")
     if recipe.get("dataset") == "folder" and recipe.get("test_fraction") is not None:
         # Its people are those that it has been learning, however the folder would split today.
-        dataset = resplit(_read(recipe | {"test_fraction": 1}), set(old.identities), {})
+        dataset = resplit(
+            _read(recipe | {"test_fraction": 1}), {*old.identities, *old.validation}, {}
+        )
     else:
         dataset = _read(recipe)
+    dataset = hold_out(dataset, set(old.validation))
     people = {record.identity for record in dataset.train}
     if changed := sorted(map(str, people ^ set(old.identities))):
         raise ValueError(f"the training people of {dataset.root} have changed: {some(changed)}")
@@ -155,9 +221,20 @@ def _resumed(run: Run, chosen: Recipe, defaults: Callable[[Recipe], Recipe]) -> 
     return run, dataset
 
 
+def _agrees(name: str, given: Any, stored: Any) -> bool:
+    if name == "backbone":  # It is stored under its full name.
+        return given.removeprefix("timm/") in (stored, stored.partition(".")[0])
+    if name == "weights" and stored:  # Version 1 stored a file's name as it was typed.
+        return given in (stored, str(Path(stored).absolute())) or stored == str(
+            Path(given).absolute()
+        )
+    return given == stored
+
+
 def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
     """What would fail after training fails now."""
-    if settings.model == "scrl" and (bare := [r for r in dataset.train if not r.shape_paths]):
+    is_scrl = settings.model == "scrl" and not settings.needs_builder
+    if is_scrl and (bare := [record for record in dataset.train if not record.shape_paths]):
         raise ValueError(
             f"ScRL trains with shape maps, and {bare[0].paths[0]} has none; "
             "make them with make_shapes.py, and give their folder as shapes"
@@ -170,7 +247,7 @@ def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
     trained = settings.training_set.recognise(dataset.test)
     if leaked := sorted({r.identity for r, on in zip(dataset.test, trained, strict=True) if on}):
         raise ValueError(
-            f"{dataset.root}: the test people {some(leaked)} have pictures that are also in the "
-            "training set, under another name"
+            f"{dataset.root}: the test people {some(leaked)} have pictures that the model trains "
+            "on under another name, or that its weights were trained on"
         )
     return dataset

@@ -2,16 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from vireid._checks import check_choice, check_type
 from vireid._distributed import current_world, gather
 from vireid.models import ReIDModel
+from vireid.models._resnet import StreamTaps
+from vireid.training._objective import ExtraLoss, Objective
 
 # Compiling takes minutes and saves some tens of milliseconds a step.
 STEPS_TO_REPAY_COMPILING = 6000
@@ -23,16 +27,26 @@ class TrainingError(RuntimeError):
 
 
 class Trainer:
-    """Adam steps on a model's losses, with no wait for the device until :meth:`summary`.
+    """Optimiser steps on a model's losses, with no wait for the device until :meth:`summary`.
 
     It moves the model to the device, in channels-last layout. After :func:`join_world` under
     ``torchrun`` it uses DistributedDataParallel, with the heads and losses on the gathered batch.
 
     Args:
         model: The model to train.
-        rate: The learning rate.
-        classifier_rate: That of the classifiers, but for the fused branch's, as in ScRL.
-        weight_decay: Adam's coupled weight decay.
+        rate: Adam's learning rate; by default 3.5e-4.
+        classifier_rate: That of the classifiers, by default 7e-4. As in ScRL, the fused branch's
+            classifier has the other rate.
+        weight_decay: Adam's coupled weight decay; by default 5e-4.
+        optimizer: Your own, in place of those three: an optimiser over every trainable parameter,
+            or a function from the list of them to one.
+        scheduler: A learning-rate scheduler of that optimiser, or a function from it to one.
+        schedule_by: With a scheduler, ``"step"`` or ``"epoch"``. For the latter, call
+            :meth:`finish_epoch`.
+        loss_weights: A factor for any of the loss terms, by name.
+        label_smoothing: That of the identity losses.
+        extra_losses: More terms by name, each ``f(branches, labels, infrared)``. The parameters of
+            one that is a module are trained and saved too.
         device: By default the GPU, if there is one.
         precision: The autocast type. By default bfloat16 on a GPU that has it, float16 with loss
             scaling on any other GPU, and float32 on the CPU.
@@ -51,9 +65,15 @@ class Trainer:
         self,
         model: ReIDModel,
         *,
-        rate: float = 3.5e-4,
-        classifier_rate: float = 7e-4,
-        weight_decay: float = 5e-4,
+        rate: float | None = None,
+        classifier_rate: float | None = None,
+        weight_decay: float | None = None,
+        optimizer: Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None = None,
+        scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None = None,
+        schedule_by: Literal["step", "epoch"] | None = None,
+        loss_weights: Mapping[str, float] | None = None,
+        label_smoothing: float = 0.0,
+        extra_losses: Mapping[str, ExtraLoss] | None = None,
         device: torch.device | str | None = None,
         precision: torch.dtype | None = None,
         compile: bool = False,
@@ -61,9 +81,11 @@ class Trainer:
         check_type("model", model, ReIDModel)
         if any(parameter.itemsize < 4 for parameter in model.parameters()):
             raise TypeError("model must have float32 weights; for half precision, set precision")
-        for name, value in (("rate", rate), ("classifier_rate", classifier_rate)):
-            if not 0 < value < math.inf:
-                raise ValueError(f"{name} must be a positive number, got {value}")
+        adam = {"rate": rate, "classifier_rate": classifier_rate, "weight_decay": weight_decay}
+        given = {name: value for name, value in adam.items() if value is not None}
+        if given and optimizer is not None:
+            raise ValueError(f"{min(given)} is for the default Adam; set it in your optimizer")
+        check_choice("schedule_by", schedule_by, ("step", "epoch") if scheduler else (None,))
         world = current_world()
         self.device = torch.device(device or world.device)
         self.precision = precision or _best_precision(self.device)
@@ -72,19 +94,27 @@ class Trainer:
             map(_crashes_onednn, model.modules())
         )
         layout = torch.channels_last if self._channels_last else torch.contiguous_format
-        self.model = model.to(self.device, memory_format=layout).train()  # type: ignore[call-overload]
-        self._rates = (float(rate), float(classifier_rate))  # NumPy's would be pickled.
-        self._decay = float(weight_decay)
-        self.optimizer = self._adam(model.heads.keys() - {"fused"})
+        self._terms = Objective(model, self.precision, loss_weights, label_smoothing, extra_losses)
+        self._terms.to(self.device, memory_format=layout).train()  # type: ignore[call-overload]
+        self.model = model
+        self.optimizer = _own(optimizer, self._terms) if optimizer else _adam(self._terms, **given)
+        self._rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        self.scheduler: Any = scheduler(self.optimizer) if callable(scheduler) else scheduler
+        if self.scheduler and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
+            raise ValueError("scheduler must drive the trainer's optimizer, but has another")
+        self._schedule_by = schedule_by
         self.scaler = torch.amp.GradScaler(
             self.device.type, enabled=self.precision == torch.float16
         )
 
-        self._objective: Callable[..., tuple[dict[str, Tensor], Tensor]] = _Objective(
-            model, self.precision
-        )
+        self._objective: Callable[..., tuple[dict[str, Tensor], Tensor]] = self._terms
         if world.size > 1:
-            self._objective = DistributedDataParallel(self._objective, gradient_as_bucket_view=True)
+            self._objective = DistributedDataParallel(
+                self._terms,
+                gradient_as_bucket_view=True,
+                # Another network may have layers after its last stage, which get no gradient.
+                find_unused_parameters=not isinstance(getattr(model, "taps", None), StreamTaps),
+            )
         self._graphed = compile and self.device.type == "cuda" and world.size == 1
         if compile:
             mode = "reduce-overhead" if self._graphed else None
@@ -93,7 +123,9 @@ class Trainer:
         self._totals, self._steps = torch.zeros((), device=self.device), 0
 
     def scale_rates(self, factor: float) -> None:
-        """Set both learning rates to ``factor`` times those given at the start."""
+        """Set each learning rate to ``factor`` times the one given at the start."""
+        if self.scheduler:
+            raise ValueError("this trainer's scheduler sets the rates, so they cannot be scaled")
         for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = rate * float(factor)
 
@@ -104,7 +136,7 @@ class Trainer:
         self.model.check_inputs(images, infrared, shapes)
         check_type("labels", labels, Tensor)
         if not self.model.training:
-            self.model.train()
+            self._terms.train()
         inputs = [self._place(tensor) for tensor in (images, infrared, labels, shapes)]
         if self._graphed:
             torch.compiler.cudagraph_mark_step_begin()
@@ -116,9 +148,16 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        if self._schedule_by == "step":
+            self.scheduler.step()
+
+    def finish_epoch(self, *score: float) -> None:
+        """Step a scheduler that goes by epochs, with the ``score`` that it needs, if any."""
+        if self._schedule_by == "epoch":
+            self.scheduler.step(*map(float, score))
 
     def summary(self) -> dict[str, float]:
-        """Each loss term's mean over all ranks and the steps since the last call.
+        """Each weighted loss term's mean over all ranks and the steps since the last call.
 
         Call it now and then, and before saving: it is where a failed run is noticed.
 
@@ -148,28 +187,39 @@ class Trainer:
         return terms
 
     def state_dict(self) -> dict[str, Any]:
-        """The model, the optimiser and the loss scaler."""
-        return {name: getattr(self, name).state_dict() for name in ("model", "optimizer", "scaler")}
+        """The model, optimiser, loss scaler, scheduler and extra losses, and their setup."""
+        parts = {name: part.state_dict() for name, part in self._parts().items()}
+        return parts | {"setup": sorted(self._setup())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a :meth:`state_dict`, which may come from another device."""
-        self.model.load_state_dict(state["model"])
-        saved = state["optimizer"]["param_groups"]
-        if len(saved[1]["params"]) > len(self.optimizer.param_groups[1]["params"]):
+        if differing := self._setup() ^ set(state.get("setup", self._setup())):
+            raise ValueError(
+                "the saved run was set up differently; one of the two trainers has "
+                + " and the other ".join(sorted(differing)[:2])
+            )
+        saved, groups = state["optimizer"]["param_groups"], self.optimizer.param_groups
+        if len(saved) == len(groups) == 2 and len(saved[1]["params"]) > len(groups[1]["params"]):
             # Version 1 gave the fused classifier the second rate too, and its runs go on that way.
-            self.optimizer = self._adam(self.model.heads.keys())
-        self.optimizer.load_state_dict(state["optimizer"])
-        if state["scaler"]:
-            self.scaler.load_state_dict(state["scaler"])
+            groups[0]["params"], groups[1]["params"] = _by_rate(self._terms, usual_rate=())
+        for name, part in self._parts().items():
+            if state.get(name):
+                part.load_state_dict(state[name])
+        for parameter, moments in self.optimizer.state.items():
+            # A fused optimiser needs its state in its parameter's memory layout.
+            for name, value in moments.items():
+                if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+                    moments[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
-    def _adam(self, heads: Collection[str]) -> torch.optim.Optimizer:
-        """Adam, with the second rate for the classifiers of ``heads``."""
-        classifiers = tuple(f"heads.{head}.classifier." for head in heads)
-        groups: list[dict[str, Any]] = [{"params": [], "lr": value} for value in self._rates]
-        for name, parameter in self.model.named_parameters():
-            if parameter.requires_grad:
-                groups[name.startswith(classifiers)]["params"].append(parameter)
-        return torch.optim.Adam(groups, weight_decay=self._decay, fused=True)
+    def _parts(self) -> dict[str, Any]:
+        parts = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
+        optional = {"scheduler": self.scheduler, "extra_losses": self._terms.learnt}
+        return parts | {name: part for name, part in optional.items() if part}
+
+    def _setup(self) -> set[str]:
+        kinds = {"optimizer": self.optimizer, "scheduler": self.scheduler}
+        names = {f"{name}: {type(part).__name__}" for name, part in kinds.items() if part}
+        return names | self._terms.describe()
 
     def _place(self, tensor: Tensor | None) -> Tensor | None:
         if tensor is None:
@@ -180,23 +230,43 @@ class Trainer:
         return tensor.contiguous()
 
 
-class _Objective(nn.Module):
-    """The model and its losses as one module, to be compiled and distributed together."""
+def _adam(
+    objective: Objective,
+    rate: float = 3.5e-4,
+    classifier_rate: float = 7e-4,
+    weight_decay: float = 5e-4,
+) -> Optimizer:
+    for name, value in ("rate", rate), ("classifier_rate", classifier_rate):
+        if not 0 < value < math.inf:
+            raise ValueError(f"{name} must be a positive number, got {value}")
+    pairs = zip(_by_rate(objective), (rate, classifier_rate), strict=True)
+    # NumPy's numbers would be pickled.
+    groups = [{"params": parameters, "lr": float(value)} for parameters, value in pairs]
+    return torch.optim.Adam(groups, weight_decay=float(weight_decay), fused=True)
 
-    def __init__(self, model: ReIDModel, precision: torch.dtype) -> None:
-        super().__init__()
-        self.model, self.half_type = model, None if precision == torch.float32 else precision
 
-    def forward(
-        self, images: Tensor, infrared: Tensor, labels: Tensor, shapes: Tensor | None
-    ) -> tuple[dict[str, Tensor], Tensor]:
-        # Around a compiled graph, autocast would also lower the float32 parts' backward pass.
-        with torch.autocast(images.device.type, self.half_type, enabled=self.half_type is not None):
-            branches = self.model(images, infrared, shapes, gather=gather)
-            terms = self.model.losses(branches, gather(labels))
-        pooled = [branch.pooled.detach() for branch in branches.values()]
-        spreads = [x.std(0).mean() / x.abs().mean().clamp(min=1e-12) for x in pooled]
-        return terms, torch.stack(spreads)
+def _by_rate(objective: Objective, usual_rate: tuple[str, ...] = ("fused",)) -> list[list[Tensor]]:
+    """The trainable parameters: the others, and the classifiers of heads not in ``usual_rate``."""
+    heads = objective.model.heads.keys() - usual_rate
+    classifiers = tuple(f"model.heads.{head}.classifier." for head in heads)
+    groups: list[list[Tensor]] = [[], []]
+    for name, parameter in objective.named_parameters():
+        if parameter.requires_grad:
+            groups[name.startswith(classifiers)].append(parameter)
+    return groups
+
+
+def _own(optimizer: Any, objective: Objective) -> Optimizer:
+    trainable = {p: name for name, p in objective.named_parameters() if p.requires_grad}
+    optimizer = optimizer(list(trainable)) if callable(optimizer) else optimizer
+    check_type("optimizer", optimizer, Optimizer)
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if absent := [name for parameter, name in trainable.items() if parameter not in held]:
+        raise ValueError(
+            f"optimizer must hold every trainable parameter, but lacks {len(absent)}, such as "
+            f"{absent[0]}; add them, or freeze them with requires_grad_(False)"
+        )
+    return optimizer
 
 
 def _crashes_onednn(layer: nn.Module) -> bool:

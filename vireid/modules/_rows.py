@@ -1,0 +1,54 @@
+"""Normalising only some images of a batch, such as the infrared ones."""
+
+import torch
+from torch import Tensor, nn
+
+
+class RowBatchNorm2d(nn.BatchNorm2d):
+    """Batch normalisation of the images that a mask selects. The others pass through unchanged.
+
+    Indexing the batch would make shapes depend on data, which stalls a GPU and breaks compiled
+    graphs. Weighted sums give the same statistics with neither.
+    """
+
+    def forward(self, input: Tensor, rows: Tensor | None = None) -> Tensor:
+        if rows is None:
+            return super().forward(input)
+        assert self.running_mean is not None and self.running_var is not None
+        mean, variance = self.running_mean, self.running_var
+        if self.training:
+            mean, variance = _statistics(input, rows)
+            self._track(mean, variance, rows.sum() * input.shape[2] * input.shape[3])
+        scale = self.weight * (variance + self.eps).rsqrt()
+        affine = [scale.where(rows[:, None], 1), (self.bias - mean * scale).where(rows[:, None], 0)]
+        scale, shift = (each.to(input.dtype)[..., None, None] for each in affine)
+        return torch.addcmul(shift, input, scale)
+
+    @torch.no_grad()
+    def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+        """Update the running statistics as BatchNorm does, unless ``count`` is zero."""
+        batches = self.get_buffer("num_batches_tracked").add_(count > 0)
+        rate = (count > 0) * (1 / batches.clamp(min=1) if self.momentum is None else self.momentum)
+        unbiased = variance * count / (count - 1).clamp(min=1)
+        for running, measured in (self.running_mean, mean), (self.running_var, unbiased):
+            assert running is not None
+            running.add_(rate * (measured - running))
+
+
+def _statistics(maps: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance over the selected images; zero if there is none."""
+    values = maps.to(torch.promote_types(maps.dtype, torch.float32))
+    share = rows[:, None].to(values.dtype) / rows.sum().clamp(min=1)
+    mean = (share * values.mean((2, 3))).sum(0)
+    # The variance is stationary in the mean, so no gradient is lost by detaching it.
+    deviations = values - mean.detach()[:, None, None]
+    return mean, (share * (deviations * deviations).mean((2, 3))).sum(0)
+
+
+def normalise_rows(norm: nn.Module, maps: Tensor, rows: Tensor) -> Tensor:
+    """``maps`` with ``norm``, whatever layer it is, applied to the images that ``rows`` selects."""
+    if isinstance(norm, RowBatchNorm2d) and norm.track_running_stats:
+        return norm(maps, rows)
+    if norm.training:
+        return maps.index_put((rows,), norm(maps[rows]).to(maps.dtype))
+    return norm(maps).where(rows[:, None, None, None], maps)

@@ -1,0 +1,70 @@
+"""A model and all its loss terms as one module, to be compiled and distributed together."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vireid._checks import check_choice
+from vireid._distributed import gather
+from vireid.models import Branch, ReIDModel
+from vireid.training._likeness import describe_loss, losses_of
+
+ExtraLoss = Callable[[dict[str, Branch], Tensor, Tensor], Tensor]
+
+
+class Objective(nn.Module):
+    def __init__(
+        self,
+        model: ReIDModel,
+        precision: torch.dtype,
+        weights: Mapping[str, float] | None,
+        label_smoothing: float,
+        extra: Mapping[str, ExtraLoss] | None,
+    ) -> None:
+        super().__init__()
+        self.model, self.half_type = model, None if precision == torch.float32 else precision
+        self.weights = {name: float(weight) for name, weight in (weights or {}).items()}
+        if wrong := [name for name, weight in self.weights.items() if not math.isfinite(weight)]:
+            raise ValueError(f"loss_weights must be finite, got {self.weights[wrong[0]]}")
+        if not 0 <= label_smoothing < 1:
+            raise ValueError(f"label_smoothing must be from 0 to under 1, got {label_smoothing}")
+        self.extra = dict(extra or {})
+        self.learnt = nn.ModuleDict(
+            {n: f for n, f in self.extra.items() if isinstance(f, nn.Module)}
+        )
+        # A model may override losses() with no more than the arguments that it needs.
+        self.options: dict[str, Any] = (
+            {"label_smoothing": float(label_smoothing)} if label_smoothing else {}
+        )
+        self.asks_modality = "infrared" in inspect.signature(model.losses).parameters
+
+    def forward(
+        self, images: Tensor, infrared: Tensor, labels: Tensor, shapes: Tensor | None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The weighted terms, and how far each branch's features differ between images."""
+        # Around a compiled graph, autocast would also lower the float32 parts' backward pass.
+        with torch.autocast(images.device.type, self.half_type, enabled=self.half_type is not None):
+            branches = self.model(images, infrared, shapes, gather=gather)
+            labels, infrared = gather(labels), gather(infrared.byte()).bool()
+            modality = [infrared] if self.asks_modality else []
+            terms = self.model.losses(branches, labels, *modality, **self.options)
+            for name, loss in self.extra.items():
+                if name in terms:
+                    raise ValueError(f"extra_losses needs new names, but the model has {name!r}")
+                terms[name] = loss(branches, labels, infrared)
+        for name, weight in self.weights.items():
+            check_choice("each name in loss_weights", name, terms)
+            terms[name] = weight * terms[name]
+        pooled = [branch.pooled.detach() for branch in branches.values()]
+        spreads = [x.std(0).mean() / x.abs().mean().clamp(min=1e-12) for x in pooled]
+        return terms, torch.stack(spreads)
+
+    def describe(self) -> set[str]:
+        """What a resumed run must keep."""
+        extra = {name: describe_loss(loss) for name, loss in self.extra.items()}
+        settings = [*self.weights.items(), *self.options.items(), *extra.items()]
+        return losses_of(self.model) | {f"{name}: {value}" for name, value in settings}

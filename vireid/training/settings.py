@@ -1,0 +1,128 @@
+"""What a stored model is, and how to build it again."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vireid._checks import check_choice
+from vireid._files import StrPath
+from vireid.data import Dataset, Record
+from vireid.data.images import FILTERS, check_image_size
+from vireid.data.records import class_labels
+from vireid.data.training_set import TrainingSet
+from vireid.losses import WRTLoss
+from vireid.losses.wrt import FORMS
+from vireid.models import ABLATIONS, CRI, Baseline, ReIDModel, ScRL
+from vireid.models._resnet import RESNETS
+
+Builder = Callable[[int], Any]
+MODELS: dict[str, Callable[..., ReIDModel]] = {
+    "scrl": ScRL,
+    "baseline": Baseline,
+    "cri": CRI,
+    "agw": partial(Baseline, non_local=True),
+    "caj": partial(Baseline, non_local=True),
+}
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """All that is needed to rebuild a run's model and preprocessing.
+
+    Attributes:
+        identities: The training identities, in class order.
+        model: ``"scrl"``, ``"baseline"``, ``"cri"``, ``"agw"`` or ``"caj"``.
+        backbone: The name of a torchvision ResNet or a timm model.
+        ablation: A name in :data:`~vireid.models.ABLATIONS`, for ScRL.
+        wrt: The ``form`` of :func:`~vireid.losses.wrt_loss`; by default the model's own. CRI does
+            not use that loss.
+        image_size: ``(height, width)``.
+        resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
+        recipe: Whatever else the training script wants kept, in JSON types.
+        marks: Digests by which the training pictures are recognised; :meth:`of` fills them in.
+        validation: The people whom the best checkpoint is chosen on.
+        needs_builder: Whether the model is the user's own, so that ``model``, ``backbone``,
+            ``ablation`` and ``wrt`` do not describe it.
+
+    Example:
+        >>> type(RunSettings(["ann", "bob"], "cri", "resnet18").build()).__name__
+        'CRI'
+    """
+
+    identities: list[int | str]
+    model: str = "scrl"
+    backbone: str = "resnet50"
+    ablation: str | None = None
+    wrt: str | None = None
+    image_size: tuple[int, int] = (384, 144)
+    resample: str = "lanczos"
+    recipe: dict[str, Any] = field(default_factory=dict)
+    marks: list[str] = field(default_factory=list, repr=False)
+    validation: list[int | str] = field(default_factory=list)
+    needs_builder: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "wrt", self.wrt or (self.model if self.model in FORMS else "paper")
+        )
+        check_choice("model", self.model, MODELS)
+        check_choice("ablation", self.ablation, (None, *ABLATIONS))
+        check_choice("wrt", self.wrt, FORMS)
+        check_choice("resample", self.resample, FILTERS)
+        check_image_size(self.image_size)
+        if self.ablation and self.model != "scrl":
+            raise ValueError(f"ablation {self.ablation!r} is for scrl, not for {self.model}")
+        if self.wrt != "paper" and self.model == "cri":
+            raise ValueError(f"wrt {self.wrt!r} is not for cri, which trains with a triplet loss")
+        object.__setattr__(self, "identities", np.asarray(self.identities).tolist())
+        object.__setattr__(self, "image_size", tuple(map(int, self.image_size)))
+        try:
+            json.dumps(self.recipe)
+        except TypeError as error:
+            raise TypeError(f"recipe must hold only JSON types: {error}") from error
+
+    @classmethod
+    def of(cls, trained_on: Dataset | Sequence[Record], **settings: Any) -> "RunSettings":
+        """Settings that record whom the model trains on, so that it is never scored on them.
+
+        Args:
+            trained_on: The dataset, or its training records.
+            **settings: The other attributes.
+        """
+        known = TrainingSet.of(trained_on)
+        records = trained_on.train if isinstance(trained_on, Dataset) else trained_on
+        where = {"dataset": known.dataset, "root": known.root, "split": known.split}
+        if known.dataset == "synthetic":  # It is drawn afresh, somewhere else.
+            del where["root"]
+        recipe = settings.pop("recipe", {}) | where
+        marks = sorted({*known.marks, *settings.pop("marks", ())})
+        return cls(list(class_labels(records)), recipe=recipe, marks=marks, **settings)
+
+    @property
+    def training_set(self) -> TrainingSet:
+        """:meta private:"""
+        dataset, root, split = (self.recipe.get(name) for name in ("dataset", "root", "split"))
+        split = (split or 1) if dataset == "regdb" else None
+        return TrainingSet(dataset, root, split, [*self.identities, *self.validation], self.marks)
+
+    @property
+    def cheapest_device(self) -> str:
+        """Where the model is built just to see its layers. Other backbones must run to be built.
+
+        :meta private:
+        """
+        return "meta" if self.backbone in RESNETS and not self.needs_builder else "cpu"
+
+    def build(self, weights: StrPath | None = None) -> ReIDModel:
+        """A new model, from the backbone's pretrained ``weights`` if given."""
+        if self.needs_builder:
+            raise ValueError("these settings are for a model of your own: call its builder")
+        options = dict(ABLATIONS[self.ablation]) if self.ablation else {}
+        if self.model != "cri":
+            options["metric"] = WRTLoss(form=self.wrt)  # type: ignore[arg-type]
+        classes, make = len(self.identities), MODELS[self.model]
+        return make(classes, self.backbone, weights, image_size=self.image_size, **options)
