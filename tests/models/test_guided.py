@@ -180,6 +180,7 @@ def test_layers_inside_a_resnet_block_can_be_named():
     [
         (["layer9"], "layer4", "'layer4'.*got 'layer9'"),
         (["layer4"], "layer1", "once each in the order"),
+        (["layer1"], ["layer2", "layer4"], "must feed the next directly"),
         (["layer1"], "fc", r"layer 'fc' must have shape"),
     ],
 )

@@ -40,6 +40,8 @@ def probe(
             )
         taps.layouts.append(fitting[0])
         taps.widths.append(output.shape[fitting[0].index("C")])
+    if taps.last[1:]:
+        _check_chain(network, taps, images)
     if taps.call is not None:
         _check_rows(network, taps, images, outputs[-1])
 
@@ -98,6 +100,17 @@ def _narrowed(
 def _near(first: float, second: float) -> bool:
     """Whether two proportions could be one, rounded to whole positions."""
     return 0.5 < first / second < 2
+
+
+def _check_chain(network: nn.Module, taps: Taps, images: Tensor) -> None:
+    """SFP runs the last stage's layers one after another, so the network must do so too."""
+    with torch.no_grad(), evaluating(network), suppress(RuntimeError):
+        _, last, replay = taps.read(network, images, torch.arange(BATCH, device=images.device) > 0)
+        if last.is_meta or torch.allclose(replay(taps.last_stage(network)), last, atol=1e-4):
+            return
+    raise ValueError(
+        f"each layer of last_stage must feed the next directly, but {taps.last} do not"
+    )
 
 
 def _check_rows(network: nn.Module, taps: Taps, images: Tensor, output: Tensor) -> None:

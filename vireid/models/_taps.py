@@ -275,7 +275,9 @@ def _hooks(
 
     def before(_layer: nn.Module, arguments: Any, keywords: Any) -> None:
         if inputs is not None and threading.get_ident() == caller:
-            inputs.append((arguments, keywords))
+            # The layer, or the network after it, may change its input in place.
+            kept = [one.clone() if isinstance(one, Tensor) else one for one in arguments[:1]]
+            inputs.append(((*kept, *arguments[1:]), keywords))
 
     with ExitStack() as hooks:
         for at, layer in enumerate(layers):

@@ -1,6 +1,8 @@
 """A timm model as a backbone. Its layers, layout and preprocessing are asked of the model."""
 
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,26 +51,36 @@ def timm_backbone(name: str, weights: StrPath | None, image_size: tuple[int, int
         with must_fit(weights):
             network = _factory(name, image_size)(pretrained=True, pretrained_cfg_overlay=overlay)
     stages = _stages(network, steps)
-    if len(stages) < 2:
+    if stages[1:]:
+        chains = (_chain(steps, stages[-2:], end) for end in (result, stages[-1].output))
+        last = next(filter(None, chains), [stages[-1]])
+    elif not (last := [step for step in steps if step.output is result][-1:]):
         raise ValueError(f"the stages of {name!r} cannot be told apart: name them in a Backbone")
-    chains = (_chain(steps, stages[-2:], end) for end in (result, stages[-1].output))
-    last = next(filter(None, chains), [stages[-1]])
     early = _early(stages[:-1])
     widths = {each["module"]: each["num_chs"] for each in _feature_info(network)}
     layouts = {step.name: _layout(step, widths.get(step.name)) for step in early}
     layouts[last[-1].name] = _layout(last[-1], network.num_features)
     network.forward = network.forward_features  # The head is never run.
-    backbone = Backbone(
+    make = partial(
+        Backbone,
         network.train(),
         isr_after=[step.name for step in early],
-        last_stage=[step.name for step in last],
         example=torch.empty(1, 3, *image_size),
         layout={name: layout for name, layout in layouts.items() if layout},
         mean=config.mean,
         deviation=config.std,
     )
+    backbone = _longest_chain(make, [step.name for step in last])
     backbone.taps.name = name
     return backbone
+
+
+def _longest_chain(make: Callable[..., Backbone], layers: list[str]) -> Backbone:
+    """A shortcut that is added in place breaks a chain without showing in the trace."""
+    for start in range(len(layers) - 1):
+        with suppress(ValueError):
+            return make(last_stage=layers[start:])
+    return make(last_stage=layers[-1])
 
 
 def takes_size(name: str, image_size: tuple[int, int]) -> bool:
@@ -124,7 +136,7 @@ def _stages(network: Any, steps: list[Step]) -> list[Step]:
     named = [each["module"] for each in _feature_info(network)]
     if len(stages := [step for step in usable if step.name in named]) == len(named) > 1:
         return stages
-    lists = [step.name.rpartition(".")[0] for step in usable if step.name[-1].isdigit()]
+    lists = [step.name.rpartition(".")[0] for step in usable if step.name.split(".")[-1].isdigit()]
     blocks = [step for step in usable if step.name.rpartition(".")[0] in lists]
     outermost = [s for s in blocks if not any(s.name.startswith(f"{o.name}.") for o in blocks)]
     return [step for step in outermost if any(map(Tensor.numel, _weights(network, step)))]

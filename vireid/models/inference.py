@@ -75,7 +75,8 @@ class InferenceNetwork(nn.Module):
     is dropped. It needs no compiler. On a GPU those models run in float16; all else is float32.
 
     Args:
-        model: The model, or a plain ``f(images, infrared)``, to copy. Later changes to it do not reach the copy.
+        model: The model, or a plain ``f(images, infrared)``, to copy. Later changes to it do not
+            reach the copy.
         device: Where to run; by default where the model is. Do not move or cast the copy.
         parts: The branches to join, by default the model's own. ``"shape"`` needs shape images.
 
