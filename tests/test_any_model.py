@@ -113,6 +113,18 @@ def test_a_timm_model_trains_resumes_scores_searches_draws_and_exports(name, dat
     assert_onnx_agrees(embedder, dataset.test, tmp_path)
 
 
+@pytest.mark.parametrize(
+    "change", [lambda key: f"backbone.{key}", lambda key: key.replace("3", "9")]
+)
+@pytest.mark.parametrize("name", ["seresnet18", "convnext_atto", "vit_tiny_patch16_224"])
+def test_a_timm_model_refuses_weights_that_are_not_all_its_own(name, change, tmp_path):
+    state = timm.create_model(name).state_dict()
+    save_file({change(key): value for key, value in state.items()}, tmp_path / "weights")
+    with pytest.raises(ValueError, match="does not fit") as caught:
+        CRI(3, name, tmp_path / "weights", image_size=SIZE)
+    assert len(str(caught.value)) < 600
+
+
 def test_a_timm_tag_brings_its_own_preprocessing():
     chosen = backbone_defaults("vit_base_patch16_224", "timm/vit_base_patch16_224.dino")
     assert chosen["backbone"] == "vit_base_patch16_224.dino"
@@ -175,6 +187,10 @@ def test_a_plain_network_or_function_is_embedded_and_scored(dataset, tmp_path):
         )
         assert score_model(embedder, dataset)[0].plain.scored == 4
     assert by_function.fingerprint is None
+    by_method = Embedder(network.train().forward, SIZE, device="cpu")
+    np.testing.assert_allclose(by_method.embed_records(dataset.test).features, expected, atol=1e-5)
+    with pytest.raises(ValueError, match="BatchNorm2d in training mode"):
+        by_function.embed_records(dataset.test)
     export_safetensors(by_module, tmp_path / "weights")
     reopened = load_embedder(tmp_path / "weights", lambda _: foreign.Masked())
     assert reopened.fingerprint == by_module.fingerprint

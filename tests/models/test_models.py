@@ -164,8 +164,11 @@ def test_bad_weights_are_named(tmp_path):
 
 def test_bad_input_is_named():
     model, (images, infrared, shapes, labels) = ScRL(3, narrow_resnet()), batch()
+    extended = narrow_resnet()
+    extended.attention = nn.InstanceNorm2d(16)
     for call, message in [
         (lambda: ScRL(3, "vgg61"), "backbone must"),
+        (lambda: CRI(3, extended), "layers of its own, attention"),
         (lambda: model(images.byte(), infrared), "images must"),
         (lambda: model(images, infrared.long()), "infrared must"),
         (lambda: model(images, infrared, shapes[:2]), "shapes must"),

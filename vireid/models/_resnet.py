@@ -13,6 +13,7 @@ from vireid.models.weights import load_strictly, read_state
 from vireid.modules._rows import RowBatchNorm2d, normalise_rows
 
 RESNETS = torchvision.models.list_models(torchvision.models, "*resne*")
+RESNET_LAYERS = {"conv1", "bn1", "relu", "maxpool", "avgpool", "fc", *(f"layer{n}" for n in "1234")}
 
 
 class OneStem(nn.Module):
@@ -110,6 +111,11 @@ def make_resnet(backbone: str | ResNet, weights: StrPath | None) -> ResNet:
     """The named torchvision ResNet, or a copy of the given one, with ``weights`` loaded."""
     is_name = isinstance(backbone, str)
     resnet: ResNet = torchvision.models.get_model(backbone) if is_name else copy.deepcopy(backbone)
+    if others := [name for name, _ in resnet.named_children() if name not in RESNET_LAYERS]:
+        raise ValueError(
+            f"this ResNet has layers of its own, {', '.join(others)}, which would be left out: "
+            "wrap it in a Backbone"
+        )
     if weights is not None:
         resnet.fc = nn.Identity()
         state = {k: v for k, v in read_state(weights).items() if not k.startswith("fc.")}

@@ -182,7 +182,8 @@ class _Rows:
         self.runs_both = taps.call is call_two_streams and torch.compiler.is_exporting()
         if taps.call is not None:
             count = infrared.shape[0]
-            places = torch.arange(count, device=infrared.device) + infrared * count
+            rows = torch.arange(count, device=infrared.device)
+            places = torch.where(infrared, rows + count, rows)
             self.order = places.argsort()
             self.back = places if self.runs_both else self.order.argsort()
 

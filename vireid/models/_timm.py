@@ -46,10 +46,7 @@ def timm_backbone(name: str, weights: StrPath | None, image_size: tuple[int, int
     config, name = timm_config(name), name.removeprefix("timm/")
     network, steps, result = _traced(name, image_size)
     if weights is not None:
-        # Through timm's own loader, which resizes position embeddings.
-        overlay = {"state_dict": read_state(weights), "custom_load": False}
-        with must_fit(weights):
-            network = _factory(name, image_size)(pretrained=True, pretrained_cfg_overlay=overlay)
+        network = _pretrained(name, image_size, weights, network)
     stages = _stages(network, steps)
     if stages[1:]:
         chains = (_chain(steps, stages[-2:], end) for end in (result, stages[-1].output))
@@ -73,6 +70,23 @@ def timm_backbone(name: str, weights: StrPath | None, image_size: tuple[int, int
     backbone = _longest_chain(make, [step.name for step in last])
     backbone.taps.name = name
     return backbone
+
+
+def _pretrained(name: str, image_size: tuple[int, int], weights: StrPath, like: nn.Module) -> Any:
+    """Through timm's own loader, which resizes position embeddings.
+
+    It checks the keys only if the weights have the model's classes, so they lose their head first.
+    """
+    classifiers = timm_config(name).classifier or ()
+    classifiers = [classifiers] if isinstance(classifiers, str) else classifiers
+    heads, own = tuple(f"{one.partition('.')[0]}." for one in classifiers), like.state_dict()
+    state = {k: v for k, v in read_state(weights).items() if k in own or not k.startswith(heads)}
+    overlay = {"state_dict": state, "custom_load": False, "num_classes": 0}
+    with must_fit(weights):
+        try:
+            return _factory(name, image_size)(pretrained=True, pretrained_cfg_overlay=overlay)
+        except (KeyError, IndexError, AssertionError) as error:  # From timm's renaming of keys.
+            raise RuntimeError(f"They are not {name}'s: {error!r}") from error
 
 
 def _longest_chain(make: Callable[..., Backbone], layers: list[str]) -> Backbone:

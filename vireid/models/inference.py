@@ -1,10 +1,13 @@
 """The part of a model that embeds, made fast."""
 
 import copy
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from vireid._checks import check_choice
 from vireid.models._fused import fuse_layers
@@ -27,6 +30,7 @@ class Plain(ReIDModel):
     def __init__(self, network: Callable[[Tensor, Tensor], Tensor]) -> None:
         super().__init__()
         self.network, self.heads = network, nn.ModuleDict({"features": nn.Identity()})
+        self.owner = getattr(network, "__self__", None)  # A method's module is copied with it.
 
     def forward(
         self,
@@ -38,12 +42,29 @@ class Plain(ReIDModel):
     ) -> dict[str, Branch]:
         frames = images.shape[1] if images.ndim == 5 else 1
         flat = images.flatten(0, -4)
-        found = self.network(flat, infrared[:, None].expand(-1, frames).flatten())
+        is_copied = isinstance(self.network, nn.Module) or isinstance(self.owner, nn.Module)
+        with nullcontext() if is_copied else _refusing_training_mode():
+            found = self.network(flat, infrared[:, None].expand(-1, frames).flatten())
         if not isinstance(found, Tensor) or found.ndim != 2 or found.shape[0] != flat.shape[0]:
             got = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
             raise ValueError(f"the network must give ({len(flat)}, D) features, got {got}")
         features = found.unflatten(0, (-1, frames)).mean(1)
         return {"features": Branch(features, features, None)}
+
+
+def _refusing_training_mode() -> RemovableHandle:
+    """A function's layers cannot be copied, and in training mode they would mix the images."""
+    caller = threading.get_ident()
+
+    def check(layer: nn.Module, _: object) -> None:
+        matters = hasattr(layer, "running_mean") or "Drop" in type(layer).__name__
+        if layer.training and matters and threading.get_ident() == caller:
+            raise ValueError(
+                f"the function runs a {type(layer).__name__} in training mode: "
+                "call eval() on its network, or pass the network itself"
+            )
+
+    return nn.modules.module.register_module_forward_pre_hook(check)
 
 
 def inference_copy(model: Network, parts: Sequence[str] | None = None) -> ReIDModel:

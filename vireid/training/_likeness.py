@@ -18,7 +18,7 @@ SAMPLE_WIDTH = 256
 SAME_NETWORK = 0.9999  # The least cosine between two machines' results, with room to spare.
 
 
-def layers_of(model: nn.Module) -> set[str]:
+def layers_of(model: ReIDModel) -> set[str]:
     """What shapes a model's output besides its weights."""
 
     def describe(layer: nn.Module) -> str:
@@ -27,7 +27,9 @@ def layers_of(model: nn.Module) -> set[str]:
         return f"{type(layer).__name__}({layer.extra_repr()})"
 
     layers = ((name, layer) for name, layer in model.named_modules() if ".metric" not in name)
-    return {f"{name}: {describe(layer)}" for name, layer in layers}
+    return {f"{name}: {describe(layer)}" for name, layer in layers} | {
+        f"parts: {list(model.parts)}"
+    }
 
 
 def losses_of(model: ReIDModel) -> set[str]:
@@ -42,6 +44,8 @@ def describe_loss(loss: Any) -> str:
     if inspect.isroutine(function):
         parameters = inspect.signature(loss).parameters.values()
         name, settings = function.__name__, {one.name: one.default for one in parameters}
+        if inspect.isfunction(function):
+            settings |= inspect.getclosurevars(function).nonlocals
     else:
         name, accepted = type(function).__name__, inspect.signature(type(function)).parameters
         settings = {key: value for key, value in vars(function).items() if key in accepted}

@@ -20,7 +20,7 @@ from vireid.data.dataset import hold_out, resplit
 from vireid.data.records import class_labels, paired_people
 from vireid.data.training_set import TrainingSet
 from vireid.models import backbone_defaults
-from vireid.training.run import CHECKPOINT, Run, writing
+from vireid.training.run import CHECKPOINT, Run, check_builder, writing
 from vireid.training.settings import Builder, RunSettings
 from vireid.training.stored import read_stored
 
@@ -105,7 +105,9 @@ def _new(
     if builder and (described := [name for name in DESCRIBE_THE_MODEL if name in chosen]):
         raise ValueError(f"the builder makes the model, so leave out {described[0]}")
     source = read_stored(chosen["weights"]) if chosen.get("weights", "none") != "none" else None
-    chosen = _inherited(source.settings, chosen) | chosen if source else chosen
+    if source and not builder:
+        check_builder(source.path, source.settings, None)
+    chosen = _inherited(source.settings, chosen) if source else chosen
     recipe = defaults(chosen) | chosen
     if not builder and not source:
         size = None if "image_size" in chosen else recipe.get("image_size")
@@ -134,13 +136,14 @@ def _new(
 
 
 def _inherited(source: RunSettings, chosen: Recipe) -> Recipe:
-    """What a fine-tuned model takes from its source, unless the user chooses otherwise."""
-    taken = {"model": source.model, "image_size": list(source.image_size)}
-    taken |= {"resample": source.resample} | (
-        {} if source.needs_builder else {"backbone": source.backbone}
-    )
-    same_kind = chosen.get("model", source.model) == source.model
-    return taken | ({"ablation": source.ablation} if same_kind else {})
+    """The choices, filled in from the model that is fine-tuned."""
+    taken: Recipe = {"model": source.model, "resample": source.resample}
+    taken["image_size"] = list(source.image_size)
+    if chosen.get("model", source.model) == source.model:
+        taken["ablation"] = source.ablation
+    # A timm model's tag decides its normalisation, so a short name means the source's.
+    keeps_backbone = _agrees("backbone", chosen.get("backbone", source.backbone), source.backbone)
+    return taken | chosen | ({"backbone": source.backbone} if keeps_backbone else {})
 
 
 def _with_validation(dataset: Dataset, fraction: float | None) -> Dataset:
