@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime sends it by default.
+
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):

@@ -1,58 +1,52 @@
-"""Enrol people from daytime pictures, save the gallery, and look up night-time pictures in it."""
+"""Enrol a folder's people from daytime pictures, and look up night-time pictures among them."""
 
 import argparse
+import os
 from pathlib import Path
 
-from vireid.cli import add_builder_flag
-from vireid.data import READERS, Record
+from vireid.cli import add_builder_flag, run_command
+from vireid.data import read_dataset
 from vireid.embedding import load_embedder
-from vireid.features import FeatureSet
-from vireid.metrics import choose_threshold
 from vireid.search import Gallery
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("run", help="a run's folder")
-parser.add_argument("data", help="the folder tree or CSV file that it trained on")
-parser.add_argument("pictures", nargs="+", help="infrared pictures to look up")
-parser.add_argument("--gallery", default="gallery.npz", help="made unless it exists")
-parser.add_argument(
-    "--false-accepts", type=float, default=0.1, help="the share of strangers let in"
-)
-add_builder_flag(parser)
-flags = parser.parse_args()
 
-embedder = load_embedder(flags.run, flags.builder)
-queries = embedder.embed(flags.pictures, "infrared")
-dataset = READERS["folder"](flags.data)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("run", help="a run's folder")
+    add("data", type=Path, help="the people to enrol: a folder tree or a CSV file")
+    add("pictures", nargs="+", help="pictures to look up")
+    add("--modality", choices=["infrared", "visible"], default="infrared", help="of those pictures")
+    add("--gallery", type=Path, default="gallery.npz", help="kept in step with the data")
+    add("--false-accepts", type=float, default=0.1, help="the share of strangers let in")
+    add_builder_flag(parser)
+    flags = parser.parse_args()
 
+    embedder = load_embedder(flags.run, flags.builder)
+    queries = embedder.embed(flags.pictures, flags.modality)
+    records = read_dataset("folder", flags.data, test_fraction=1).records
+    paths, names = [r.paths[0] for r in records], [r.identity for r in records]
+    people = embedder.embed(paths, [r.modality for r in records], identities=names)
 
-def embed(records: list[Record], modality: str) -> FeatureSet:
-    chosen = [record for record in records if record.modality == modality]
-    paths, names = [r.paths[0] for r in chosen], [r.identity for r in chosen]
-    return embedder.embed(paths, modality, identities=names)
-
-
-everyone = dataset.records
-if not Path(flags.gallery).exists():
-    gallery = Gallery()
-    gallery.add(embed(everyone, "visible"))
+    # Whoever has left the data leaves the gallery. Those enrolled from elsewhere stay.
+    gallery = Gallery.load(flags.gallery) if flags.gallery.exists() else Gallery()
+    home = flags.data if flags.data.is_dir() else os.path.commonpath(paths)
+    before = len(gallery)
+    gallery.remove(paths=home, missing_ok=True)
+    gallery.add(people[people.modalities == "visible"])
     gallery.save(flags.gallery)
-gallery = Gallery.load(flags.gallery)
+    print(f"{flags.gallery} holds {len(gallery)} pictures, and held {before}")
 
-# People whom the model trained on would make the threshold look better than it is.
-night = embed(everyone, "infrared")
-night = night[~night.trained]
-day = gallery.to_feature_set()
-point = choose_threshold(
-    night.features,
-    day.features,
-    night.identities,
-    day.identities,
-    false_accept_rate=flags.false_accepts,
-)
-print(f"A threshold of {point.threshold:.3f} accepts {point.true_accept_rate:.0%} of known people")
+    result = gallery.calibrate(people, flags.false_accepts)[flags.modality]
+    gallery.save(flags.gallery)
+    if result.true_accept_rate is not None:
+        print(f"The threshold accepts {result.true_accept_rate:.0%} of known people's pictures")
+    for picture, matches in zip(
+        flags.pictures, gallery.search(queries, 3, per="person"), strict=True
+    ):
+        found = ", ".join(f"{match.identity} ({match.similarity:.3f})" for match in matches)
+        print(f"{picture}: {found or 'no match'}")
 
-answers = gallery.search(queries, k=3, threshold=point.threshold)
-for picture, matches in zip(flags.pictures, answers, strict=True):
-    found = ", ".join(f"{match.identity} ({match.similarity:.3f})" for match in matches)
-    print(f"{picture}: {found or 'no match'}")
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,6 +1,8 @@
 import json
+import shutil
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -70,7 +72,7 @@ def test_every_kind_of_picture_gives_the_same_features(model, records):
 @pytest.mark.parametrize(
     ("pictures", "modality", "message"),
     [
-        ([], "visible", "at least one"),
+        ([np.ones((8, 8), "u1"), np.ones((0, 8, 3), "u1")], "visible", r"images\[1\]"),
         (torch.randn(3, 8, 8), "visible", "not yet normalised"),
         (torch.zeros(8, 8, 3), "visible", r"shape \(8, 8, 3\)"),
         (torch.zeros(3, 8, 8), "ir", "'infrared'; got 'ir'"),
@@ -130,3 +132,24 @@ def test_onnx_takes_any_batch_of_either_modality(tmp_path, model, records):
     header = json.loads(runtime.get_modelmeta().custom_metadata_map["vireid"])
     assert header["image_size"] == list(SIZE) and header["fingerprint"] == embedder.fingerprint
     assert b"model.py" not in (tmp_path / "model.onnx").read_bytes()
+    nodes = onnx.load(tmp_path / "model.onnx").graph.node
+    assert [node.op_type for node in nodes if "images" in node.input] == ["Cast"]
+
+
+def test_no_pictures_give_an_empty_set_that_a_gallery_takes(model, records):
+    embedder, gallery = Embedder(model, SIZE), Gallery()
+    gallery.add(embedder.embed(records[0].paths, "visible"))
+    for nothing in (embedder.embed([], "infrared"), embedder.embed_records([])):
+        assert nothing.features.shape == (0, 256) and gallery.search(nothing) == []
+        gallery.add(nothing)
+    assert len(gallery) == 1
+
+
+def test_a_folder_is_enrolled_once_and_named_later(model, records, tmp_path):
+    embedder, gallery, folder = Embedder(model, SIZE), Gallery(), records[0].paths[0].parent
+    gallery.add(embedder.embed(folder, "visible"))
+    copy = shutil.copy(folder / "0.jpg", tmp_path / "copy.jpg")
+    for again in (folder, copy, load_image(copy)):
+        gallery.add(embedder.embed(again, "visible"))
+    assert len(gallery) == gallery.name("Ana", paths=folder) == 4
+    assert gallery.search(embedder.embed(copy, "visible"), 1)[0][0].identity == "Ana"

@@ -56,7 +56,7 @@ PUBLIC = {
         ca_jaccard camera_gnn ecn gcr gnn hhcr hhcr_topk hhcr_trials k_reciprocal
     """,
     "scoring": "dataset_for score_model validate",
-    "search": "Gallery Match",
+    "search": "Calibration Gallery Match",
     "training": """
         Run RunSettings Trainer TrainingError World gather join_world rate_factor
         load_trained start_run worth_compiling

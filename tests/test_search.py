@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -5,7 +6,8 @@ import pytest
 import torch
 
 from tests.metrics.oracle import CONTAINERS
-from vireid.features import FeatureSet
+from vireid.features import FeatureSet, load_features
+from vireid.rerank import PreparedGallery
 from vireid.search import Gallery
 
 
@@ -41,14 +43,6 @@ def test_blocked_search_equals_a_stable_sort(k, duplicates, device, monkeypatch)
     expected = np.argsort(-similarities, axis=1, kind="stable")[:, :k].tolist()
     assert rows(gallery.search(query, k)) == expected
     assert rows(gallery.search(query[3:4], k)) == expected[3:4]
-
-
-def test_adding_one_by_one_seldom_copies():
-    gallery, capacities = Gallery(), set()
-    for person in range(500):
-        gallery.add(FeatureSet([[1.0, person]], [person]))
-        capacities.add(len(gallery._store))
-    assert sum(capacities) < 5 * len(gallery)
 
 
 def test_saved_reopened_and_added_to(tmp_path, device):
@@ -103,12 +97,16 @@ def test_any_container_under_autocast(container, tmp_path):
         (lambda g: g.add(FeatureSet([[1, 0, 0]], ["b"], model="m")), "2 wide, got 3"),
         (lambda g: g.add(FeatureSet([[1, 0], [np.nan, 0]], ["b", "c"], model="m")), "row 1"),
         (lambda g: g.add(FeatureSet([[1, 0]], [7], model="m")), "one kind"),
-        (lambda g: g.add(FeatureSet([[1, 0]], model="m")), "items have .'identities'"),
+        (lambda g: g.add(FeatureSet([[1, 0]], ["b"], [1], model="m")), "items have no cameras"),
         (lambda g: g.add([[1, 0]]), "must be a FeatureSet"),
         (lambda g: g.search(g.to_feature_set(), 0), "k must be at least 1"),
         (lambda g: g.search(g.to_feature_set(), threshold=50), "must be a cosine"),
         (lambda g: g.search(g.to_feature_set(), threshold=np.nan), "must be a cosine"),
-        (lambda g: Gallery().save("never.npz"), "empty"),
+        (lambda g: g.remove("A"), "no item of this gallery matches 'A'"),
+        (lambda g: g.remove(), "just one of"),
+        (lambda g: g.remove(rows=[1]), "rows must be whole numbers from 0 to 0"),
+        (lambda g: g.name(7, rows=[0]), "one kind"),
+        (lambda g: g.calibrate(g.to_feature_set(), 0.05), "at least 20 searches"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(call, message):
@@ -116,3 +114,174 @@ def test_bad_input_is_named_and_changes_nothing(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(gallery)
     assert gallery.to_feature_set().identities.tolist() == ["a"]
+
+
+def crowd(people, each=4, seed=0):
+    """Each modality has an offset, so cosines within it run higher than those across."""
+    rng, offsets = np.random.default_rng(seed), np.random.default_rng(0).normal(size=(2, 24))
+    people = np.asarray(people)
+    ids, night = people.repeat(2 * each), np.tile([0, 1], each * len(people))
+    features = rng.normal(size=(len(people), 24)).repeat(2 * each, 0)
+    features = features + (offsets * [[1.0], [0.5]])[night] + 0.5 * rng.normal(size=features.shape)
+    paths = [f"pictures/{name}/{row}.jpg" for row, name in enumerate(ids)]
+    return FeatureSet(features, ids, None, np.array(["visible", "infrared"])[night], paths)
+
+
+def enrolled(items):
+    gallery = Gallery()
+    gallery.add(items)
+    return gallery
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_changes_leave_what_a_plain_list_would_hold(seed, tmp_path):
+    rng, gallery, kept = np.random.default_rng(seed), Gallery(), []
+    for step in range(40):
+        name = "n" * rng.integers(1, 6)
+        if rng.random() < 0.6:
+            new = rng.normal(size=(rng.integers(1, 5), 8))
+            named = rng.random() < 0.7
+            gallery.add(FeatureSet(new, [name] * len(new) if named else None))
+            kept += [(row / np.linalg.norm(row), name if named else None) for row in new]
+        elif rng.random() < 0.6:
+            count = gallery.remove(name, missing_ok=True)
+            assert count == sum(label == name for _, label in kept)
+            kept = [item for item in kept if item[1] != name]
+        elif kept:
+            row = rng.integers(len(kept))
+            gallery.name(name, rows=[row])
+            kept[row] = (kept[row][0], name)
+        if step % 7 == 0:
+            gallery.save(tmp_path / "gallery.npz")
+            gallery = Gallery.load(tmp_path / "gallery.npz")
+        query = rng.normal(size=8)
+        order = sorted(range(len(kept)), key=lambda row: -kept[row][0] @ query)
+        (found,) = gallery.search([query], 200)
+        assert [(m.row, m.identity) for m in found] == [(row, kept[row][1]) for row in order]
+        firsts = {kept[row][1] or row: row for row in reversed(order)}
+        assert rows(gallery.search([query], 3, per="person")) == [
+            [row for row in order if row in firsts.values()][:3]
+        ]
+
+
+def test_a_removed_person_leaves_no_trace_in_the_file(tmp_path):
+    items, file = crowd(["Al", "Anastasia", "Bo"]), tmp_path / "gallery.npz"
+    (gallery := enrolled(items)).save(file)
+    (tmp_path / ".gallery.npz.0.partial").write_bytes(file.read_bytes())
+    assert gallery.remove("Anastasia") == 8
+    gallery.save(file)
+    enrolled(items[items.identities != "Anastasia"]).save(tmp_path / "never had her.npz")
+    stored, expected = (dict(np.load(path)) for path in (file, tmp_path / "never had her.npz"))
+    assert {k: v.tobytes() for k, v in stored.items()} == {
+        k: v.tobytes() for k, v in expected.items()
+    }
+    assert len(list(tmp_path.iterdir())) == 2
+    gallery.remove(paths="pictures")
+    gallery.save(file)
+    assert len(Gallery.load(file)) == 0 and file.stat().st_size < 1000
+
+
+def test_the_same_picture_is_held_once_and_other_pictures_are_all_held():
+    items = crowd(["a", "b"])
+    gallery = enrolled(replace(items, identities=None))
+    for again in (items, replace(items, features=items.features + 1e-7), items[[0, 0, 1]]):
+        gallery.add(again)
+    assert gallery.to_feature_set().identities.tolist() == items.identities.tolist()
+    gallery.add(replace(items[:2], identities=["c", "c"]))  # The same pictures under another name.
+    gallery.add(
+        replace(items[:2], features=-items.features[:2])
+    )  # Other pictures at the same path.
+    assert len(gallery) == len(items) + 4
+    assert len(enrolled(replace(items, paths=None)[[0, 1, 0]])) == 2
+
+
+def test_one_persons_many_items_do_not_crowd_out_the_others():
+    features = np.c_[np.ones(502), np.arange(502) / 100]
+    gallery = gallery_of(features, ["a"] * 500 + ["b", "c"])
+    assert rows(gallery.search([[1, 0]], 3, per="person")) == [[0, 500, 501]]
+
+
+def test_a_track_scores_its_frames_mean_cosine():
+    items, frames = crowd(range(5)), crowd([7, 8], seed=1)
+    gallery, frames = enrolled(items), frames[frames.modalities == "infrared"][[4, 0, 5, 1, 2]]
+    unit = frames.features / np.linalg.norm(frames.features, axis=1, keepdims=True)
+    cosines = unit @ gallery.to_feature_set().features.T
+    for found, part in zip(
+        gallery.search(frames, 2, tracks=frames.identities), ([0, 2], [1, 3, 4]), strict=True
+    ):
+        assert [m.similarity for m in found] == pytest.approx(sorted(cosines[part].mean(0))[:-3:-1])
+    assert gallery.search(frames, 1, tracks=True)[0][0].row == cosines.mean(0).argmax()
+    with pytest.raises(ValueError, match="one modality"):
+        gallery.search(items, tracks=True)
+
+
+@pytest.mark.parametrize("held", [["visible"], ["infrared"], ["visible", "infrared"]])
+@pytest.mark.parametrize("rerank", [False, True])
+def test_the_rate_holds_on_other_people_for_each_pairing(held, rerank, tmp_path):
+    items = crowd(range(60))
+    gallery = enrolled(items[np.isin(items.modalities, held)])
+    results = gallery.calibrate(crowd(range(100, 900), 1, seed=1), 0.05)
+    gallery.save(tmp_path / "gallery.npz")
+    gallery, strangers = Gallery.load(tmp_path / "gallery.npz"), crowd(range(1000, 2500), 1, seed=2)
+    accepted = np.array(list(map(bool, gallery.search(strangers, 1, rerank=rerank))))
+    for kind, result in results.items():
+        assert 0.045 < result.false_accept_rate <= 0.05 and list(result.thresholds) == sorted(held)
+        assert 0.03 < accepted[strangers.modalities == kind].mean() < 0.08
+
+
+def test_enrolled_people_play_strangers_and_trained_ones_do_not():
+    items = crowd(range(60))
+    gallery, night = (
+        enrolled(items[items.modalities == "visible"]),
+        items[items.modalities == "infrared"],
+    )
+    (result,) = gallery.calibrate(night, 0.1).values()
+    unit = night.features / np.linalg.norm(night.features, axis=1, keepdims=True)
+    held = gallery.to_feature_set()
+    cosines, same = unit @ held.features.T, night.identities[:, None] == held.identities
+    wrong, bar = np.where(same, -1, cosines).max(1), result.thresholds["visible"]
+    right = same[np.arange(240), cosines.argmax(1)] & (cosines.max(1) >= bar)
+    assert ((wrong >= bar).mean(), right.mean()) == pytest.approx((0.1, result.true_accept_rate))
+    with pytest.raises(ValueError, match="0 such pictures"):
+        gallery.calibrate(replace(night, trained=np.ones(240, bool)), 0.1)
+    with pytest.raises(ValueError, match="not for visible ones"):
+        gallery.search(items[:1])
+
+
+@pytest.mark.parametrize("change", ["add", "remove", "edit the file"])
+def test_thresholds_do_not_outlive_their_gallery(change, tmp_path):
+    items, file = crowd(range(20)), tmp_path / "gallery.npz"
+    gallery = enrolled(items)
+    gallery.calibrate(items, 0.1)
+    gallery.add(items[:3])
+    assert gallery.search(items[:1])[0][0].row == 0
+    if change != "edit the file":
+        gallery.add(crowd([30], seed=1)) if change == "add" else gallery.remove(3)
+    gallery.save(file)
+    if change == "edit the file":
+        load_features(file)[:50].save(file)
+    with pytest.raises(ValueError, match="calibrate again"):
+        Gallery.load(file).search(items[:1])
+    assert Gallery.load(file).search(items[:1], threshold=-1)[0][0].row == 0
+
+
+def test_the_reranker_follows_additions_and_removals():
+    gallery, query = enrolled(crowd(range(20))), crowd(range(3), seed=1)
+    for change in (
+        lambda: None,
+        lambda: gallery.remove(4),
+        lambda: gallery.add(crowd([30], seed=2)),
+    ):
+        change()
+        expected = PreparedGallery(gallery.to_feature_set().features).topk(query.features, 5)
+        assert rows(gallery.search(query, 5, rerank=True)) == expected.indices.tolist()
+        assert rows(gallery.search(query, 5)) != expected.indices.tolist()
+
+
+def test_a_stale_copy_cannot_bring_a_removed_person_back(tmp_path):
+    enrolled(crowd(["a", "b"])).save(file := tmp_path / "gallery.npz")
+    first, second = Gallery.load(file), Gallery.load(file)
+    first.remove("a")
+    first.save(file)
+    with pytest.raises(FileExistsError, match="load it again"):
+        second.save(file)

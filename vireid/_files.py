@@ -63,6 +63,12 @@ def _copy_access(source: Path, descriptor: int) -> None:
         os.fchmod(descriptor, mode)
 
 
+def stamp_of(file: Path) -> tuple[int, ...] | None:
+    """What changes whenever a file is replaced; None if there is no file."""
+    status = file.stat() if file.exists() else None
+    return status and (status.st_ino, status.st_mtime_ns)
+
+
 def write_json(path: StrPath, content: Any) -> None:
     """Write ``content`` atomically as UTF-8 JSON."""
     with atomic_write(path) as file:

@@ -12,8 +12,8 @@ from vireid._checks import check_choice
 def as_modalities(modalities: Any, length: int) -> np.ndarray:
     """One of :data:`MODALITIES` per item. Integer codes are refused: code bases disagree."""
     array = as_labels("modalities", modalities, length)
-    for value in np.unique(array).tolist():
-        check_choice("each of modalities", value, MODALITIES)
+    if len(others := array[~np.isin(array, MODALITIES)]):
+        check_choice("each of modalities", others[:1].tolist()[0], MODALITIES)
     return array
 
 

@@ -23,6 +23,7 @@ from vireid._labels import as_modalities
 from vireid._normalisation import DEVIATION, MEAN
 from vireid.data import Dataset, Loader, Record, load_image, normalize
 from vireid.data._pixels import as_picture
+from vireid.data._tree import walk_images
 from vireid.data.images import FILTERS
 from vireid.data.loader import check_image_size, in_background
 from vireid.data.records import describe
@@ -111,7 +112,8 @@ class Embedder:
 
         Args:
             images: One or several paths, PIL images, ``(3, H, W)`` tensors or ``(H, W, 3)`` arrays,
-                or a batch of either. Pixels are RGB or grey, and uint8 or floats in [0, 1].
+                or a batch of either, or a folder, for every picture under it. An array gives what
+                its file would. None at all gives an empty set.
             modality: ``"visible"`` or ``"infrared"``, for all or for each.
             identities: Labels to keep with the features, one for all or one for each.
             cameras: Likewise.
@@ -120,8 +122,11 @@ class Embedder:
         axes = getattr(images, "ndim", 0)
         single = isinstance(images, str | os.PathLike | Image.Image) or axes in (2, 3)
         pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
+        if single and isinstance(images, str | os.PathLike) and Path(images).is_dir():
+            found = walk_images(Path(images).absolute())
+            pictures = [folder / name for folder, names in found for name in names]
         if not pictures:
-            raise ValueError("images must hold at least one picture, got none")
+            return self.embed(Image.new("RGB", (8, 8)), "visible")[:0]
         if "shape" in self.model.parts:
             raise ValueError("the shape branch needs shape maps: use embed_records")
         each, identities, cameras = (
@@ -143,17 +148,18 @@ class Embedder:
             records = [Record((Path(path),), name, kind) for path, name, kind in rows]
             labels = replace(labels, trained=self.trained_on.recognise(records))
 
+        digests = np.zeros(len(pictures), np.uint64)
+
         def decode(start: int) -> Pixels:
-            rows = slice(start, start + self.batch_size)
-            arrays = [
-                load_image(as_picture(p), self.image_size, self.resample) for p in pictures[rows]
-            ]
-            pixels = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
-            return pixels, None, torch.from_numpy(modalities[rows] == "infrared")
+            rows = range(start, min(start + self.batch_size, len(pictures)))
+            arrays = np.stack([self._pixels(pictures, row) for row in rows])
+            digests[rows] = _digests(arrays, modalities[rows])
+            infrared = torch.from_numpy(modalities[rows] == "infrared")
+            return torch.from_numpy(arrays).permute(0, 3, 1, 2), None, infrared
 
         starts = range(0, len(pictures), self.batch_size)
         features = self._run(in_background(decode, starts, self.device), len(starts), progress)
-        return self._result(labels, features)
+        return self._result(replace(labels, digests=digests), features)
 
     def embed_records(
         self,
@@ -172,6 +178,8 @@ class Embedder:
                 whole result.
             progress: As for :meth:`embed`.
         """
+        if isinstance(records, Sequence) and not records:
+            return self.embed([], "visible")
         loader = Loader(
             records,
             self.image_size,
@@ -193,6 +201,12 @@ class Embedder:
         labels = replace(labels, dataset=dataset or labels.dataset, trained=trained)
         return self._result(labels, features)
 
+    def _pixels(self, pictures: list[Any], row: int) -> np.ndarray:
+        try:
+            return load_image(as_picture(pictures[row]), self.image_size, self.resample)
+        except (ValueError, TypeError) as error:
+            raise type(error)(f"images[{row}]: {error}") from error
+
     def _run(self, batches: Iterable[Pixels], count: int, progress: bool | None) -> Tensor:
         results = []
         for images, shapes, infrared in track(batches, "Embedding", count, progress):
@@ -213,6 +227,13 @@ class Embedder:
                 f"the model gave a NaN or infinite feature for item {finite.byte().argmin()}"
             )
         return replace(labels, features=features, model=self.fingerprint, flip=self.flip)
+
+
+def _digests(pictures: np.ndarray, modalities: np.ndarray) -> np.ndarray:
+    """Of what the network is given, so a file, its copy and its array are one picture."""
+    pairs = zip(pictures, modalities.tolist(), strict=True)
+    hashes = (hashlib.sha256(kind.encode() + pixels.tobytes()) for pixels, kind in pairs)
+    return np.frombuffer(b"".join(one.digest()[:8] for one in hashes), "<u8")
 
 
 def _count_classes(model: Network) -> int | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from vireid._architecture import stock_settings
 from vireid._extras import require
 from vireid._files import StrPath, atomic_write
-from vireid.data import normalize
+from vireid._normalisation import DEVIATION, MEAN
 from vireid.embedding import Embedder, normalisation_of
 from vireid.models._resnet import RESNETS
 from vireid.models.model import join
@@ -50,6 +50,7 @@ def export_onnx(embedder: Embedder, path: StrPath) -> None:
             "by modality must choose between its stems with torch.where instead"
         ) from error
     assert program is not None
+    _cast_first(program.model.graph)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, which hold the exporting machine's paths.
     program.model.metadata_props["vireid"] = header
@@ -85,6 +86,16 @@ def export_safetensors(embedder: Embedder, path: StrPath) -> None:
         file.write(content)
 
 
+def _cast_first(graph: Any) -> None:
+    """TensorRT lets only a Cast take a uint8 input, so even its shape is read after the Cast."""
+    uses = list(graph.inputs[0].uses())
+    cast = next(node for node, _ in uses if node.op_type == "Cast")
+    for node, index in uses:
+        if node is not cast:
+            node.replace_input_with(index, cast.outputs[0])
+    graph.sort()
+
+
 def _header(embedder: Embedder) -> dict[str, Any]:
     if not isinstance(embedder, Embedder):
         raise TypeError(f"embedder must be an Embedder, got {type(embedder).__name__}")
@@ -116,7 +127,8 @@ class _FromPixels(nn.Module):
         self.model, self.flip = embedder.model, embedder.flip
 
     def forward(self, images: Tensor, infrared: Tensor) -> Tensor:
-        normalized = normalize(images.permute(0, 3, 1, 2))
+        pixels = (images.float() / 255 - torch.tensor(MEAN)) / torch.tensor(DEVIATION)
+        normalized = pixels.permute(0, 3, 1, 2)
         views = [normalized, normalized.flip(-1)] if self.flip else [normalized]
         embeddings = [join(self.model(view, infrared), self.model.parts) for view in views]
         return nn.functional.normalize(torch.stack(embeddings).sum(0))

@@ -2,6 +2,7 @@ import ast
 import importlib
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from PIL import Image
 
 from tests.data import trees
 from tests.examples.test_train import SMALL
+from vireid.features import load_features
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -56,6 +58,12 @@ def test_the_journey_from_own_pictures_to_an_exported_model(run_script, tmp_path
 
     found = run_script("search", "run", images, picture, "--false-accepts", 0.5)
     assert f"{picture}: " in found and Path("gallery.npz").exists()
+    for folder in list(images.glob("*/1")):
+        shutil.rmtree(folder)
+    run_script(
+        "search", "run", images, picture := next(images.rglob("*.jpg")), "--false-accepts", 0.5
+    )
+    assert set(load_features("gallery.npz").identities) == set(map(str, range(2, 13)))
     run_script("evaluate", "run", "--features", "features.npz")
     run_script("pictures", "run", "features.npz")
     assert len([Image.open(path).verify() for path in Path("pictures").iterdir()]) == 4

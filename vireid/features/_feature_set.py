@@ -16,7 +16,8 @@ from vireid._labels import as_modalities
 __all__ = ["FeatureSet"]
 
 FORMAT_VERSION = 2
-PER_ITEM = ("identities", "cameras", "modalities", "paths", "is_query", "trained")
+MASKS = ("is_query", "trained", "unnamed")
+PER_ITEM = ("identities", "cameras", "modalities", "paths", "digests", *MASKS)
 PER_SET = {"model": str, "dataset": str, "flip": bool, "settings": dict}
 
 
@@ -40,6 +41,8 @@ class FeatureSet:
         is_query: (N,) booleans, if the items are already split into queries and a gallery.
         trained: (N,) booleans, true for people whom the model trained on. They are not scored.
         settings: What else the dataset's protocol needs or reports, such as RegDB's split.
+        digests: (N,) uint64, equal for the same picture, by which a gallery holds it only once.
+        unnamed: (N,) booleans, true for a gallery's items whose identity is only a placeholder.
 
     Example:
         >>> people = FeatureSet([[1.0, 0.0], [0.0, 1.0], [0.6, 0.8]], ["007", "ann", "007"])
@@ -59,6 +62,8 @@ class FeatureSet:
     is_query: Any = None
     trained: Any = None
     settings: dict[str, Any] | None = None
+    digests: Any = None
+    unnamed: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "features", _as_features(self.features))
@@ -104,12 +109,16 @@ def needed(feature_set: FeatureSet, name: str, purpose: str) -> np.ndarray:
         raise TypeError(f"{purpose} needs a FeatureSet, got {type(feature_set).__name__}")
     if (values := getattr(feature_set, name)) is None:
         raise ValueError(f"{purpose} needs {name}, which {feature_set} lacks")
+    if name == "identities" and feature_set.unnamed is not None and feature_set.unnamed.any():
+        raise ValueError(
+            f"{purpose} needs identities, but {feature_set.unnamed.sum()} items have none"
+        )
     return values
 
 
 def _as_features(values: Any) -> np.ndarray:
     is_real_array = isinstance(values, np.ndarray) and values.dtype.kind in "fiub"
-    if is_real_array and values.ndim == 2 and values.size:
+    if is_real_array and values.ndim == 2 and (values.size or not len(values)):
         return np.asarray(values)  # A memory map stays on disk.
     matrix = as_matrix("features", values).cpu()
     return (matrix.float() if matrix.dtype == torch.bfloat16 else matrix).numpy()
@@ -122,6 +131,10 @@ def _as_column(name: str, values: Any, length: int) -> np.ndarray:
         values = [values] if isinstance(values, str | os.PathLike) else values
         values = [os.fsdecode(path) for path in values]
     column = as_labels(name, values, length)
-    if name in ("is_query", "trained") and column.dtype != bool:
+    if name in MASKS and not length:
+        return column.astype(bool)
+    if name in MASKS and column.dtype != bool:
         raise TypeError(f"{name} must hold booleans, got dtype {column.dtype}")
+    if name == "digests" and column.dtype != np.uint64:
+        raise TypeError(f"digests must be uint64, got dtype {column.dtype}")
     return column

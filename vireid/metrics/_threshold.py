@@ -48,6 +48,9 @@ def choose_threshold(
     accept is a search for an enrolled person whose best match is correct and accepted. This rate
     grows with the gallery, so measure it on one of the size that you will use.
 
+    The threshold holds only for these modalities and this gallery.
+    :meth:`Gallery.calibrate <vireid.search.Gallery.calibrate>` keeps track of both.
+
     With ``per="pair"``, both rates count single (query, gallery item) comparisons, as in 1:1
     verification. A search makes :math:`G` of them, so a pair rate :math:`p` lets in up to about
     :math:`1 - (1 - p)^G` of strangers: 95% for :math:`p = 0.01` and :math:`G = 300`.
@@ -91,7 +94,7 @@ def choose_threshold(
             f"false_accept_rate={false_accept_rate} per {per} takes at least "
             f"{math.ceil(1 / false_accept_rate)} attempts by strangers to measure, got {attempts}"
         )
-    threshold = _just_above(false.topk(allowed + 1).values[-1], torch.cat([true, false]))
+    threshold = just_above(false.topk(allowed + 1).values[-1], torch.cat([true, false]))
     return OperatingPoint(
         threshold,
         int((true >= threshold).sum()) / len(true),
@@ -113,7 +116,7 @@ def _attempts(
         yield genuine, similarities.masked_fill_(same, -torch.inf).amax(1)[~same.all(1)]
 
 
-def _just_above(refused: Tensor, similarities: Tensor) -> float:
+def just_above(refused: Tensor, similarities: Tensor) -> float:
     """Half-way to the next similarity, so that rounding cannot change a decision."""
     higher = similarities[similarities > refused + ROUNDING]
     return float((refused + higher.min()) / 2 if len(higher) else refused + ROUNDING)

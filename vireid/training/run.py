@@ -13,7 +13,7 @@ import filelock
 import torch
 
 from vireid._checks import check_count, check_type
-from vireid._files import StrPath, atomic_write, check_version
+from vireid._files import StrPath, atomic_write, check_version, stamp_of
 from vireid.models import ReIDModel
 from vireid.models._resnet import RESNETS
 from vireid.models.weights import load_strictly, must_fit, read_weights
@@ -80,7 +80,7 @@ class Run:
         path = Path(folder) if Path(folder).is_file() else Path(folder) / CHECKPOINT
         if not path.is_file():
             raise FileNotFoundError(errno.ENOENT, "expected a run's checkpoint", str(path))
-        state = {"stamp": _stamp(path)} | read_weights(path)
+        state = {"stamp": stamp_of(path)} | read_weights(path)
         return cls(path, read_checkpoint(path, state), state, builder)
 
     def build(self, weights: StrPath | None = None) -> ReIDModel:
@@ -124,14 +124,14 @@ class Run:
             state["sample"] = sample_of(trainer.model, self.settings.image_size)
         content = _serialised(state)
         with writing(self.folder):
-            if _stamp(self._file) not in (self._stamp, None):
+            if stamp_of(self._file) not in (self._stamp, None):
                 raise FileExistsError(f"another run has written {self._file}, which is kept")
             for path in [self.folder / BEST] * is_best + [self._file]:
                 for draft in self.folder.glob(f".{path.name}.*.partial"):  # Left by a killed run.
                     draft.unlink()
                 with atomic_write(path) as file:
                     file.write(content)
-            self._stamp = _stamp(self._file)
+            self._stamp = stamp_of(self._file)
         self.epoch, self.best, self._state = int(epoch), best, {}
 
     def restore(self, trainer: Trainer) -> None:
@@ -209,9 +209,3 @@ def writing(folder: Path, writes: bool = True) -> Iterator[None]:
         raise FileExistsError(f"another process is training in {folder}") from None
     with held:
         yield
-
-
-def _stamp(file: Path) -> tuple[int, ...] | None:
-    """What changes whenever a file is replaced."""
-    status = file.stat() if file.exists() else None
-    return status and (status.st_ino, status.st_mtime_ns)

@@ -1,0 +1,7 @@
+"""A gallery of known people that grows, forgets, is saved, and answers searches."""
+
+from vireid.search._gallery import Gallery
+from vireid.search._matching import Match
+from vireid.search._threshold import Calibration
+
+__all__ = ["Calibration", "Gallery", "Match"]

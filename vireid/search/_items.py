@@ -1,0 +1,171 @@
+"""A gallery's features and labels: columns that grow and shrink in place."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vireid._arrays import as_labels, as_matrix, unit_rows
+from vireid._cosine import row_blocks
+from vireid._files import StrPath
+from vireid._labels import check_same_kind
+from vireid.features import FeatureSet
+from vireid.rerank._core.blocks import empty
+
+LABELS = ("identities", "cameras", "modalities", "paths", "digests", "unnamed")
+REQUIRED_OF_ALL_OR_NONE = ("cameras", "modalities")
+CACHED_ELEMENTS = 2**19
+
+Labels = dict[str, np.ndarray]
+Paths = StrPath | Sequence[StrPath]
+
+
+class Items:
+    """Unit features, with a column for each label. Rows past the length are spare room."""
+
+    def __init__(self, device: torch.device | str) -> None:
+        self._features = torch.empty(0, 0, dtype=torch.float32, device=device)
+        self._labels: Labels = {}
+        self._size = 0
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, name: str) -> Any:
+        """A column, or None."""
+        return self._labels[name][: self._size] if name in self._labels else None
+
+    @property
+    def features(self) -> Tensor:
+        return self._features[: self._size]
+
+    @property
+    def labels(self) -> Labels:
+        return {name: self[name] for name in self._labels}
+
+    def labels_of(self, new: FeatureSet) -> Labels:
+        """The columns of ``new``, complete and of the kinds that are held."""
+        labels = {name: getattr(new, name) for name in LABELS if getattr(new, name) is not None}
+        if "identities" not in labels:
+            labels["unnamed"] = np.ones(len(new), bool)
+        labels.setdefault("unnamed", np.zeros(len(new), bool))
+        labels.setdefault("paths", np.zeros(len(new), "U1"))
+        labels.setdefault("digests", np.zeros(len(new), np.uint64))
+        for name in REQUIRED_OF_ALL_OR_NONE if self._size else ():
+            if (name in labels) != (name in self._labels):
+                raise ValueError(
+                    f"this gallery's items have {'no ' * (name in labels)}{name}, so feature_set "
+                    f"must {'not have' if name in labels else 'also have'} them"
+                )
+        if labels["unnamed"].all():
+            labels.pop("identities", None)
+        for name in labels.keys() & self._labels.keys():
+            check_same_kind(f"the gallery's and the new {name}", self[name], labels[name])
+        return labels
+
+    @torch.inference_mode(False)  # A store made in inference mode could not be added to outside it.
+    def append(self, features: Tensor, labels: Labels) -> None:
+        """Take over ``features``, which nothing else may hold."""
+        start, end = self._size, self._size + len(features)
+        if not start:
+            self._features = features.clone() if features.is_inference() else features
+            self._labels, self._size = {name: one.copy() for name, one in labels.items()}, end
+            return
+        if end > len(self._features):
+            room = empty(max(end, start * 3 // 2), features.shape[1], features.device)
+            room[:start] = self.features
+            self._features = room
+        self._features[start:end] = features
+        for name in self._labels.keys() | labels.keys():
+            self.set(name, slice(start, end), labels.get(name))
+        self._size = end
+
+    def set(self, name: str, rows: Any, values: np.ndarray | None) -> None:
+        """Write labels, or blanks, into a column that is made, widened or lengthened as needed."""
+        held = self._labels.get(name, values)
+        assert held is not None
+        kind = held.dtype if values is None else np.result_type(held, values)
+        if name not in self._labels or kind != held.dtype or len(held) < len(self._features):
+            column = np.zeros(len(self._features), kind)
+            if name in self._labels:
+                column[: self._size] = held[: self._size]
+            self._labels[name] = column
+        self._labels[name][rows] = np.zeros((), kind) if values is None else values
+
+    def select(self, identity: Any, paths: Paths | None, rows: Sequence[int] | None) -> np.ndarray:
+        """A mask of the items that the one given argument names."""
+        chosen = np.zeros(self._size, bool)
+        if rows is not None:
+            numbers = np.atleast_1d(np.asarray(rows))
+            if numbers.size and (
+                numbers.dtype.kind not in "iu" or not all(0 <= n < len(self) for n in numbers)
+            ):
+                raise ValueError(
+                    f"rows must be whole numbers from 0 to {len(self) - 1}, got {rows}"
+                )
+            chosen[numbers.astype(int)] = True
+        elif paths is not None and self._size:
+            given = [paths] if isinstance(paths, str | os.PathLike) else paths
+            wanted = {
+                form for one in map(Path, given) for form in (one, one.absolute(), one.resolve())
+            }
+            chosen = np.isin(self["paths"], list(map(str, wanted)))
+            for folder in (one for one in wanted if not one.is_file()):
+                chosen |= np.char.startswith(self["paths"], f"{folder}{os.sep}")
+        elif identity is not None and self["identities"] is not None:
+            label = as_labels("identity", [identity], 1)
+            check_same_kind("the gallery's identities and this", self["identities"], label)
+            chosen = (self["identities"] == label) & ~self["unnamed"]
+        return chosen
+
+    @torch.inference_mode(False)
+    def remove(self, gone: np.ndarray) -> None:
+        """Close the gaps that the rows of a mask leave, keeping the order."""
+        first, kept = int(gone.argmax()), np.flatnonzero(~gone)
+        for column in self._labels.values():
+            column[first : len(kept)] = column[kept[first:]]
+        moved = torch.from_numpy(kept[first:]).to(self._features.device)
+        target = self._features[first : len(kept)]
+        for rows in row_blocks(len(moved), target.shape[1], CACHED_ELEMENTS):
+            target[rows] = self._features.index_select(0, moved[rows])
+        self._size = len(kept)
+        if not self._size:
+            self._labels = {}
+        elif self["unnamed"].all():
+            self._labels.pop("identities", None)
+
+    def as_fields(self) -> Mapping[str, Any]:
+        """The fields of a feature set, less blank ones. No removed name shows in a text's width."""
+        labels = {name: self[name] for name in LABELS if self._size and name in self._labels}
+        for name in labels.keys() & {"paths", "digests", "unnamed"}:
+            if not np.count_nonzero(labels[name]) or (name == "unnamed" and labels[name].all()):
+                del labels[name]
+        return {name: _trimmed(column) for name, column in labels.items()}
+
+
+def own_unit_rows(name: str, features: Any, may_take: bool) -> Tensor:
+    """``features`` as unit rows that nothing else holds. Rows of unit length keep their bits."""
+    matrix = as_matrix(name, features)
+    if matrix.dtype != torch.float32:
+        return unit_rows(name, matrix)
+    lengths = torch.linalg.vector_norm(matrix, dim=1, keepdim=True)
+    if not torch.equal(lengths, lengths.clamp(1e-15, 1e15)):
+        return unit_rows(name, matrix)
+    is_unit = (lengths - 1).abs() < 1e-6
+    if may_take and is_unit.all():
+        return matrix
+    return torch.div(
+        matrix,
+        lengths.masked_fill_(is_unit, 1),
+        out=empty(len(matrix), matrix.shape[1], matrix.device),
+    )
+
+
+def _trimmed(column: np.ndarray) -> np.ndarray:
+    if column.dtype.kind != "U":
+        return column
+    return column.astype(f"U{max(1, np.char.str_len(column).max(initial=0))}", copy=False)
