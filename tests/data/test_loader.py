@@ -1,3 +1,5 @@
+import multiprocessing
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -66,3 +68,26 @@ def test_the_synthetic_dataset_repeats_and_reads_as_a_folder(records, tmp_path):
     assert len(read.train) + len(read.test) == 64
     with pytest.raises(FileExistsError, match="holds files"):
         synthetic_dataset(tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads decode elsewhere")
+def test_processes_give_what_one_by_one_decoding_gives(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    records = synthetic_dataset(tmp_path, train_identities=26, test_identities=1).train
+    indices = np.random.default_rng(0).integers(len(records), size=(9, 50)).tolist()
+    for rows, batch in zip(
+        indices, Loader(records, (300, 200), shapes=True).batches(indices), strict=True
+    ):
+        assert len(multiprocessing.active_children()) >= 2
+        for at in (0, 20, 49):
+            record = records[rows[at]]
+            assert (
+                batch.images[at].movedim(0, 2).numpy() == load_image(record.paths[0], (300, 200))
+            ).all()
+            assert (
+                batch.shapes[at, 0].numpy() == load_shape(record.shape_paths[0], (300, 200))
+            ).all()
+    records[indices[4][7]].paths[0].write_bytes(b"")
+    with pytest.raises(ValueError, match=r"\.jpg cannot be read"):
+        list(Loader(records, (32, 16)).batches(indices))
+    assert not multiprocessing.active_children()

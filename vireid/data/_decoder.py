@@ -6,10 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from vireid._checks import check_choice
+from vireid.data._workers import Decode
 from vireid.data.images import FILTERS, check_image_size, load_image
 from vireid.data.records import Record, check_records, class_labels
 from vireid.data.sampler import FRAMES_PER_TRACKLET, sample_frames
 from vireid.data.shapes import load_shape
+
+Frame = tuple[int, int]  # A record's index, and one of its frames.
 
 
 class Decoder:
@@ -38,7 +41,7 @@ class Decoder:
         self.size, self._resample = (int(image_size[0]), int(image_size[1])), resample
         self.layout = (self.frames, 4 if self.shapes else 3, *self.size)
         self._labels = class_labels(records)
-        self._cache: dict[tuple[int, int], np.ndarray] = {}
+        self._cache: dict[Frame, np.ndarray] = {}
         self._capacity = cache_bytes // math.prod(self.layout[1:])
 
     def is_infrared(self, index: int) -> bool:
@@ -47,20 +50,40 @@ class Decoder:
     def label(self, index: int) -> int:
         return self._labels[self.records[index].identity]
 
-    def fill(self, slots: np.ndarray, index: int, rng: np.random.Generator | None) -> None:
-        """Write a record into ``slots``, which has :attr:`layout`. ``rng`` draws its frames."""
-        length = len(self.records[index].paths)
-        chosen = sample_frames(length, self.frames, rng) if self.frames > 1 else [0]
-        for slot, frame in zip(slots, chosen, strict=True):
-            self._fill_frame(slot, index, frame)
+    @property
+    def uncached(self) -> int:
+        """How many pictures would have to be decoded."""
+        return sum(len(record.paths) for record in self.records) - len(self._cache)
 
-    def _fill_frame(self, slot: np.ndarray, index: int, frame: int) -> None:
-        if (cached := self._cache.get((index, frame))) is not None:
-            slot[:] = cached
-            return
-        record = self.records[index]
-        slot[:3] = load_image(record.paths[frame], self.size, self._resample).transpose(2, 0, 1)
-        if self.shapes:
-            slot[3] = load_shape(record.shape_paths[frame], self.size)
-        if len(self._cache) < self._capacity:
-            self._cache[index, frame] = slot.copy()
+    def fill(
+        self,
+        slots: np.ndarray,
+        indices: Sequence[int],
+        rng: np.random.Generator | None,
+        decode: Decode | None = None,
+    ) -> None:
+        """Write records into ``slots``, each of :attr:`layout`. ``rng`` draws their frames."""
+        missing: dict[Frame, np.ndarray] = {}
+        repeats = []
+        for record_slots, index in zip(slots, indices, strict=True):
+            length = len(self.records[index].paths)
+            chosen = sample_frames(length, self.frames, rng) if self.frames > 1 else [0]
+            for slot, key in zip(record_slots, ((index, frame) for frame in chosen), strict=True):
+                if (known := self._cache.get(key, missing.get(key))) is None:
+                    missing[key] = slot
+                else:
+                    repeats.append((slot, known))
+        if missing:
+            (decode or self.decode)(list(missing.values()), list(missing))
+        for slot, known in repeats:
+            slot[:] = known
+        for key, slot in missing.items():
+            if len(self._cache) < self._capacity:
+                self._cache[key] = slot.copy()
+
+    def decode(self, slots: Sequence[np.ndarray], frames: Sequence[Frame]) -> None:
+        for slot, (index, frame) in zip(slots, frames, strict=True):
+            record = self.records[index]
+            slot[:3] = load_image(record.paths[frame], self.size, self._resample).transpose(2, 0, 1)
+            if self.shapes:
+                slot[3] = load_shape(record.shape_paths[frame], self.size)

@@ -55,7 +55,7 @@ class ImageDataset(Dataset[Batch | BatchWithoutShapes]):
         decoder = self._decoder
         rng = np.random.default_rng(index.seed) if isinstance(index, SeededIndex) else None
         pixels = torch.empty(decoder.layout, dtype=torch.uint8)
-        decoder.fill(pixels.numpy(), index, rng)
+        decoder.fill(pixels.numpy()[None], [index], rng)
         images, *shapes = pixels.squeeze(0).split(3, dim=-3)
         infrared, label = map(torch.tensor, (decoder.is_infrared(index), decoder.label(index)))
         if shapes:

@@ -3,9 +3,11 @@
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, nullcontext
 from functools import partial
+from operator import length_hint
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ from torch import Tensor
 from vireid._checks import check_count
 from vireid._memory import available_bytes, check_fits
 from vireid.data._decoder import Decoder
+from vireid.data._workers import Decode, can_fork, in_processes, usable_cores
 from vireid.data.batch import Batch
 from vireid.data.images import check_image_size
 from vireid.data.records import Record
@@ -23,12 +26,12 @@ __all__ = ["Batch", "Loader", "check_image_size", "in_background"]
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-MOST_THREADS = 8  # More only queue for the interpreter lock.
+PICTURES_PER_WORKER = 200  # Fewer take less time to decode than a process takes to start.
 ASSUMED_FREE_BYTES = 8 * 2**30  # Where the system does not say.
 
 
 class Loader:
-    """Decodes batches in background threads, and each file only once while memory lasts.
+    """Decodes batches in the background on every core, and each file only once while memory lasts.
 
     Decoded pictures are kept as uint8 in this object and nowhere else, so no cache outlives it.
     Those that do not fit are decoded again whenever they are needed. A tracklet gives six frames,
@@ -74,15 +77,25 @@ class Loader:
 
         With a ``seed``, tracklets give a random frame from each sixth; without, the first.
         """
-        pinned = self._device.type == "cuda"
-        for tensors in in_background(
-            partial(self._assemble, seed), enumerate(indices), self._device
-        ):
-            pixels, infrared, labels = (t.to(self._device, non_blocking=pinned) for t in tensors)
-            shapes = pixels[..., 3:, :, :] if self._decoder.shapes else None
-            yield Batch(pixels[..., :3, :, :], shapes, infrared, labels)
+        decoder, pinned = self._decoder, self._device.type == "cuda"
+        pictures = decoder.uncached
+        if isinstance(indices, Sequence):
+            pictures = min(pictures, sum(map(length_hint, indices)) * self.frames)
+        count = min(usable_cores(), pictures // PICTURES_PER_WORKER) if can_fork() else 0
+        workers = in_processes(decoder.decode, decoder.layout[1:], count) if count > 1 else None
+        with workers or nullcontext(None) as decode:
+            assemble = partial(self._assemble, seed, decode)
+            with closing(in_background(assemble, enumerate(indices), self._device)) as ready:
+                for tensors in ready:
+                    pixels, infrared, labels = (
+                        t.to(self._device, non_blocking=pinned) for t in tensors
+                    )
+                    shapes = pixels[..., 3:, :, :] if decoder.shapes else None
+                    yield Batch(pixels[..., :3, :, :], shapes, infrared, labels)
 
-    def _assemble(self, seed: int | None, job: tuple[int, Sequence[int]]) -> list[Tensor]:
+    def _assemble(
+        self, seed: int | None, decode: Decode | None, job: tuple[int, Sequence[int]]
+    ) -> list[Tensor]:
         step, rows = job[0], torch.as_tensor(job[1])
         if rows.ndim != 1 or rows.dtype == torch.bool or rows.is_floating_point():
             raise ValueError(f"each of indices must be a list of record numbers, got {job[1]}")
@@ -92,8 +105,7 @@ class Loader:
         layout = (len(indices), *decoder.layout)
         check_fits(f"a batch of {len(indices)} at image_size {decoder.size}", math.prod(layout))
         pixels = torch.empty(layout, dtype=torch.uint8, pin_memory=pinned)
-        for slots, index in zip(pixels.numpy(), indices, strict=True):
-            decoder.fill(slots, index, rng)
+        decoder.fill(pixels.numpy(), indices, rng, decode)
         infrared, labels = (
             list(map(decoder.is_infrared, indices)),
             list(map(decoder.label, indices)),
@@ -104,9 +116,9 @@ class Loader:
 
 def in_background(
     work: Callable[[Job], Result], jobs: Iterable[Job], device: torch.device
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     """``map(work, jobs)``, a few jobs ahead. Pillow and NumPy release the interpreter lock."""
-    threads = min(MOST_THREADS, os.cpu_count() or 1)
+    threads = usable_cores()
     # A new thread would otherwise pin memory through GPU 0, whichever GPU this process uses.
     select = (
         partial(torch.cuda.set_device, device) if device.type == "cuda" and device.index else None
