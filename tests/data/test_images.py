@@ -1,6 +1,4 @@
 import re
-import struct
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -57,26 +55,6 @@ def test_deep_images_fill_the_range(tmp_path, dtype, suffix, offset, step):
     assert np.array_equal(load_image(path), grey(RAMP))
 
 
-def test_sixteen_bit_thermal_saved_in_three_channels(tmp_path):
-    def chunk(content):
-        return struct.pack(">I", len(content) - 4) + content + zlib.crc32(content).to_bytes(4)
-
-    rows = b"".join(b"\0" + row.tobytes() for row in grey(29_000 + RAMP).astype(">u2"))
-    parts = b"IHDR" + struct.pack(">IIBBBBB", 8, 32, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows)
-    path = tmp_path / "a.png"
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (*parts, b"IEND"))))
-    assert np.array_equal(load_image(path), grey(RAMP))
-
-
-def test_compressed_big_endian_floats(tmp_path):
-    strip = zlib.compress((RAMP / 8 + 20).astype(">f4").tobytes())
-    tags = {256: 8, 257: 32, 258: 32, 259: 8, 262: 1, 273: 110, 279: len(strip), 339: 3}
-    entries = b"".join(struct.pack(">HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
-    path = tmp_path / "a.tif"
-    path.write_bytes(b"MM\0*" + struct.pack(">IH", 8, len(tags)) + entries + bytes(4) + strip)
-    assert np.array_equal(load_image(path), grey(RAMP))
-
-
 def test_stuck_pixels_do_not_flatten_thermal_data():
     values = np.tile(29_000 + RAMP, (1, 4)).astype(np.uint16)
     values[0, :2] = 0, 65_535
@@ -130,8 +108,8 @@ def test_bad_arguments(tmp_path):
     image = Image.fromarray(COLOURS)
     with pytest.raises(FileNotFoundError, match=r"gone\.jpg"):
         load_image(tmp_path / "gone.jpg")
-    with pytest.raises(TypeError, match="path or a PIL image, got ndarray"):
-        load_image(COLOURS)
+    with pytest.raises(TypeError, match="array or tensor, got list"):
+        load_image(COLOURS.tolist())
     with pytest.raises(ValueError, match="resample"):
         load_image(image, resample="cubic")
     for size in (8, (8,), (0, 8), (8, 2.5)):

@@ -3,18 +3,19 @@
 import io
 import os
 import struct
-import sys
-from collections import namedtuple
 from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageOps
+from torch import Tensor
 
 from vireid._checks import check_choice, check_count
 from vireid._files import StrPath
 from vireid._memory import check_fits, naming_memory_errors
+from vireid.data._deep import TIFF_SIGNATURES, read_deep_colour, read_tiff
+from vireid.data._pixels import as_picture, eight_bit
 
 __all__ = ["load_image"]
 
@@ -33,21 +34,22 @@ DECODING_ERRORS = (
     Image.DecompressionBombError,
 )
 
-# Pillow 11 and later want these names; Pillow 10 has no such type of its own.
-Tile = namedtuple("Tile", "codec_name extents offset args")
-
 
 def load_image(
-    source: StrPath | Image.Image, size: tuple[int, int] | None = None, resample: str = "lanczos"
+    source: StrPath | Image.Image | np.ndarray | Tensor,
+    size: tuple[int, int] | None = None,
+    resample: str = "lanczos",
 ) -> np.ndarray:
     """Load a picture as upright 8-bit RGB. It is safe to call from several threads.
 
     Grey is repeated in three channels, transparency is dropped and EXIF rotation is applied.
     Deeper pictures (16-bit or floating-point thermal data) are stretched from their own darkest
-    value to their brightest, disregarding stuck pixels.
+    value to their brightest, disregarding dead pixels, padding, telemetry and no-data borders.
 
     Args:
-        source: A file or a PIL image, which is left as it is.
+        source: A file, a PIL image, an ``(H, W, C)`` array or a ``(C, H, W)`` tensor, which is left
+            as it is. An array gives what its file gives, except that floats in [0, 1] are levels
+            from black to white, and are not stretched.
         size: ``(height, width)`` to resize to, each at most 8,192.
         resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
 
@@ -56,7 +58,8 @@ def load_image(
 
     Raises:
         FileNotFoundError: If the file is missing.
-        ValueError: If it is truncated, too large or not a picture.
+        ValueError: If it is truncated, too large, not one picture, or needs the ``thermal`` extra
+            and that is not installed.
 
     Example:
         >>> import numpy as np
@@ -69,10 +72,11 @@ def load_image(
         (384, 144, 3)
     """
     check_choice("resample", resample, FILTERS)
+    source = as_picture(source)
     with naming_memory_errors(source):
         image = decode(source)
-        if image.mode[0] in "IF":
-            image = Image.fromarray(_stretch(np.asarray(image)))
+        if isinstance(image, np.ndarray) or image.mode[0] in "IF":
+            image = eight_bit(np.asarray(image))
         elif image.mode not in ("RGB", "L"):
             image = image.convert("RGBA").convert("RGB")  # by way of RGBA, palettes do not warn
         elif size is not None and image.mode == "RGB" and _is_grey(image):
@@ -88,8 +92,8 @@ def read_file(path: StrPath) -> bytes:
         return file.read()
 
 
-def decode(source: StrPath | Image.Image, content: bytes = b"") -> Image.Image:
-    """A file's pixels, upright, in the file's own mode; 16-bit colour comes stretched to 8.
+def decode(source: StrPath | Image.Image, content: bytes = b"") -> Image.Image | np.ndarray:
+    """A file's pixels, upright, in the file's own mode; as an array if Pillow has no such mode.
 
     Give the file's ``content`` if it has been read already.
     """
@@ -98,10 +102,12 @@ def decode(source: StrPath | Image.Image, content: bytes = b"") -> Image.Image:
     elif isinstance(source, str | os.PathLike):
         name, content = source, content or read_file(source)
     else:
-        raise TypeError(f"expected a path or a PIL image, got {type(source).__name__}")
+        raise TypeError(f"expected a path, PIL image, array or tensor, got {type(source).__name__}")
     try:
         with naming_memory_errors("it"):
             image = source if isinstance(source, Image.Image) else _open(content)
+            if isinstance(image, np.ndarray):
+                return image
             image.load()
             if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
                 return ImageOps.exif_transpose(image)
@@ -132,54 +138,15 @@ def resize(image: Image.Image, size: tuple[int, int] | None, resample: str) -> I
     return image.resize((width, height), FILTERS[resample])
 
 
-def _open(content: bytes) -> Image.Image:
+def _open(content: bytes) -> Image.Image | np.ndarray:
+    if content.startswith(TIFF_SIGNATURES):
+        return read_tiff(content)
     image = Image.open(io.BytesIO(content))
     check_fits("it", 4 * image.width * image.height)  # Pillow's bytes for a colour pixel
-    if image.mode in ("L", "P") or image.format not in ("PNG", "TIFF") or not image.tile:
-        return image
-    decoder, _, _, arguments = image.tile[0]
-    layout = str(arguments[0] if isinstance(arguments, tuple) else arguments)
-    if decoder == "libtiff" and layout in ("I;16BS", "I;32BS", "F;32BF"):
-        # libtiff has put these in native byte order already, and Pillow would swap them again.
-        return _with_layout(image, layout.replace("B", "N"))
-    if not layout.startswith(("RGB;16", "RGBA;16")):
-        return image
-    # Pillow keeps only the high bytes of 16-bit colour, which flattens a narrow thermal range.
-    # Decoding again in the opposite byte order yields the low bytes.
-    little = layout[-1] == "L" or (layout[-1] == "N" and sys.byteorder == "little")
-    low = _with_layout(Image.open(io.BytesIO(content)), layout[:-1] + ("B" if little else "L"))
-    values = np.asarray(image).astype(np.uint16) << 8 | np.asarray(low)
-    stretched = Image.fromarray(_stretch(values[..., :3]))
-    stretched.info = image.info
-    return stretched
-
-
-def _with_layout(image: ImageFile.ImageFile, layout: str) -> Image.Image:
-    """Have an unloaded ``image`` read its bytes as another of Pillow's raw modes."""
-    image.tile = [
-        Tile(decoder, box, offset, (layout, *args[1:]) if type(args) is tuple else layout)  # type: ignore[misc]
-        for decoder, box, offset, args in image.tile
-    ]
-    return image
+    values = read_deep_colour(image, content)
+    return image if values is None else values
 
 
 def _is_grey(image: Image.Image) -> bool:
     red, green, blue = image.split()
     return red == green == blue
-
-
-def _stretch(values: np.ndarray) -> np.ndarray:
-    """Values of any range as uint8. One stuck pixel must not flatten all the others."""
-    ordered = np.sort(values[np.isfinite(values)]).astype(np.float64)
-    if not ordered.size:
-        return np.zeros(values.shape, np.uint8)
-    tail = ordered.size // 200
-    low, high = ordered[tail], ordered[-1 - tail]
-    if high > low:
-        reach = 4 * (high - low)
-        ordered = ordered[(ordered >= low - reach) & (ordered <= high + reach)]
-    low, high = ordered[0], ordered[-1]
-    if low == high:
-        low, high = np.float64(0), np.float64(65535)
-    scaled = np.nan_to_num((values - low) * (255 / (high - low)))
-    return scaled.clip(0, 255).round().astype(np.uint8)

@@ -9,6 +9,7 @@ from PIL import Image
 from vireid._files import StrPath
 from vireid._memory import check_fits, naming_memory_errors
 from vireid._npy import MAGIC, declared_size
+from vireid.data._pixels import without_alpha
 from vireid.data.images import decode, read_file, resize
 
 __all__ = ["load_shape"]
@@ -51,7 +52,9 @@ def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray
         return np.array(resize(body, size, "bilinear"))
 
 
-def _from_image(image: Image.Image) -> Image.Image:
+def _from_image(image: Image.Image | np.ndarray) -> Image.Image:
+    if isinstance(image, np.ndarray):
+        return _from_channels(np.atleast_3d(image))
     lossy = image.format == "JPEG"
     if image.mode == "P":
         colours = bytes(image.getpalette() or ())
@@ -61,15 +64,18 @@ def _from_image(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":
         return _from_plane(np.asarray(image))
     if image.mode != "L":
-        pixels = np.asarray(image.convert("RGBA"))
-        red, green, blue, alpha = np.moveaxis(pixels, 2, 0)
-        if alpha.min() < alpha.max():
-            return Image.fromarray(alpha)
-        if (red != green).any() or (red != blue).any():  # classes painted in colours, on black
-            return _binary(pixels[..., :3].max(axis=2) >= (CLASS_LIMIT if lossy else 1))
-        image = Image.fromarray(red)
+        return _from_channels(np.asarray(image.convert("RGBA")), lossy)
     values = np.asarray(image)
     return _binary(values) if not lossy and _holds_classes(values) else image
+
+
+def _from_channels(values: np.ndarray, lossy: bool = False) -> Image.Image:
+    alpha, colours = values[..., -1], np.atleast_3d(without_alpha(values))
+    if values.shape[2] in (2, 4) and alpha.min() < alpha.max():
+        return Image.fromarray(alpha) if alpha.dtype == np.uint8 else _from_plane(alpha)
+    if (colours != colours[..., :1]).any():  # classes painted in colours, on black
+        return _binary(colours.max(axis=2) >= CLASS_LIMIT if lossy else colours.max(axis=2))
+    return Image.fromarray(colours[..., 0]) if lossy else _from_plane(colours[..., 0])
 
 
 def _from_array(path: StrPath, content: bytes) -> Image.Image:
