@@ -11,6 +11,7 @@ from vireid._extras import require
 ROOT = Path(__file__).parents[1]
 STANDALONE = ("modules", "losses", "rerank", "metrics")
 EXTRAS = {"matplotlib", "tensorboard", "safetensors", "huggingface_hub", "onnx", "timm"}
+EXTRAS |= {"transformers", "tifffile", "imagecodecs", "netpbmfile", "sklearn"}
 WITHOUT_EXAMPLE = {
     "ABLATIONS",
     "BENCHMARKS",
