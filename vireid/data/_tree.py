@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image
 
 from vireid._files import StrPath
+from vireid.data._map_names import MapNames, stem
 from vireid.data.dataset import Dataset, assemble
 from vireid.data.records import Label, Modality, Record
 
@@ -110,7 +111,7 @@ class Tree:
         if self.shapes is not None and self.shapes.samefile(self.root):
             raise ValueError(f"shapes must be a folder other than the images' own, got {shapes}")
         self._listings: dict[Path, dict[str, Path]] = {}
-        self._shape_folders: dict[Path, Path] = {}
+        self._shape_folders: dict[Path, tuple[Path, MapNames]] = {}
         self.absent: set[Path] = set()
         self.ignored: list[Path] = []
 
@@ -135,10 +136,12 @@ class Tree:
         paths = tuple([self.find(folder, name) for name in names])
         if self.shapes is None:
             return Record(paths, identity, modality, camera)
-        if (mirror := self._shape_folders.get(folder)) is None:
-            mirror = self._shape_folders[folder] = self.shapes / folder.relative_to(self.root)
-        maps = self._listing(mirror)
-        shape_paths = tuple([self._shape(mirror, maps, name) for name in names])
+        if folder not in self._shape_folders:
+            mirror = self.shapes / folder.relative_to(self.root)
+            images = [n for n in self._listing(folder) if n.lower().endswith(IMAGE_SUFFIXES)]
+            maps = MapNames(images, self._listing(mirror), SHAPE_SUFFIXES)
+            self._shape_folders[folder] = mirror, maps
+        shape_paths = tuple([self._shape(*self._shape_folders[folder], name) for name in names])
         return Record(paths, identity, modality, camera, shape_paths)
 
     def dataset(
@@ -185,11 +188,11 @@ class Tree:
             listing = self._listings[folder] = {path.name: path for path in paths}
         return listing
 
-    def _shape(self, folder: Path, maps: dict[str, Path], image: str) -> Path:
-        if path := maps.get(image + ".png"):  # tells a.jpg's map from a.tif's
-            return path
-        stem = image.rpartition(".")[0] or image
-        for suffix in SHAPE_SUFFIXES:
-            if path := maps.get(stem + suffix):
-                return path
-        return maps.get(image) or self.find(folder, stem + ".png")
+    def _shape(self, folder: Path, maps: MapNames, image: str) -> Path:
+        name = maps.of(image)
+        if name is None and (rivals := maps.rivals(image)):
+            raise ValueError(
+                f"{folder}: expected a shape map for each of {some(rivals)}, got one that could "
+                f"be any of theirs; name them {some([f'{rival}.png' for rival in rivals])}"
+            )
+        return self.find(folder, name or f"{stem(image)}.png")
