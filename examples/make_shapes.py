@@ -1,6 +1,7 @@
-"""Make a shape map for every image under a folder, with any segmentation model.
+"""Make a shape map for every image under a folder, with SAM 2.1 or a model of your own.
 
-Run it again to carry on after an interruption. Judge the maps by OUTPUT/contact_sheet.png.
+Run it again to carry on after an interruption, or when images have changed.
+Judge the maps by OUTPUT/contact_sheet.png.
 """
 
 import argparse
@@ -16,10 +17,10 @@ def parse_flags() -> argparse.Namespace:
     add = parser.add_argument
     add("root", type=Path, help="the images")
     add("output", type=Path, help="where the maps go, under the images' relative names")
-    add("--model", help="a Python file that defines build_model() (default: DeepLabV3)")
-    add("--weights", help="a state dictionary for the model")
-    add("--classes", type=int, nargs="+", help="the body's classes (default with --model: not 0)")
-    add("--size", type=int, nargs=2, default=[384, 192], metavar=("H", "W"), help="model input")
+    add("--model", help="a Python file that defines build_model() (default: SAM 2.1 tiny)")
+    add("--weights", help="with --model: its state dictionary")
+    add("--classes", type=int, nargs="+", help="with --model: the body's classes (default: not 0)")
+    add("--size", type=int, nargs=2, metavar=("H", "W"), help="with --model: its input (384 192)")
     return parser.parse_args()
 
 
@@ -28,7 +29,7 @@ def main() -> None:
     defined = runpy.run_path(flags.model) if flags.model else {}
     if flags.model and "build_model" not in defined:
         raise ValueError(f"--model must define build_model(), but {flags.model} does not")
-    maps, faults = make_shapes(
+    maps, faults, unsure = make_shapes(
         flags.root,
         flags.output,
         defined["build_model"]() if flags.model else None,
@@ -38,6 +39,9 @@ def main() -> None:
     )
     total = len(maps) + len(faults)
     print(f"{len(maps)} of {total} maps are in {flags.output}; look at contact_sheet.png")
+    if unsure:
+        print(f"The model is unsure of {len(unsure)}, all listed in unsure.txt. The least sure:")
+        print(*(f"  {image}" for image in unsure[:10]), sep="\n")
     if faults:
         sys.exit("\n".join(faults))
 
@@ -45,5 +49,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         sys.exit(f"error: {error}")

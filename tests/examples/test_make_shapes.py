@@ -1,12 +1,12 @@
 import ast
 import runpy
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-import torchvision
 from PIL import Image
 from torchvision.transforms.functional import normalize, to_tensor
 
@@ -84,7 +84,7 @@ def test_it_resumes_after_a_full_disk_and_a_bad_image(
         patch.setattr("os.fsync", sync)
         make_shapes(root, made, *segmenter)
     kept = {path: path.stat().st_ino for path in made.rglob("*.*")}
-    assert sorted(path.suffix for path in kept) == [".json"] + [".png"] * 9
+    assert sorted(path.suffix for path in kept) == [".json", ".jsonl"] + [".png"] * 9
     (root / "visible/Bo/1.jpg").write_bytes(b"")
     with pytest.raises(SystemExit, match=r"Bo.1\.jpg cannot be read"):
         make_shapes(root, made, *segmenter)
@@ -131,7 +131,7 @@ def test_the_function_leaves_its_model_alone_and_lists_bad_images(tmp_path):
     Image.new("RGB", (10, 24), "white").save(tmp_path / "a.jpg")
     (tmp_path / "b.jpg").write_bytes(b"")
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1), torch.nn.BatchNorm2d(2))
-    maps, (fault,) = data.make_shapes(tmp_path, tmp_path / "maps", model, size=(8, 4))
+    maps, (fault,), _ = data.make_shapes(tmp_path, tmp_path / "maps", model, size=(8, 4))
     assert maps == {tmp_path / "a.jpg": tmp_path / "maps/a.png"} and "b.jpg" in fault
     assert model.training and not model[1].running_mean.any()
 
@@ -149,18 +149,38 @@ def test_pickled_models_are_not_loaded(make_shapes, segmenter, tmp_path):
         make_shapes(root, tmp_path / "maps", *segmenter, "--weights", tmp_path / "whole.pt")
 
 
-@pytest.mark.parametrize(("winner", "level"), [(15, 255), (12, 0)])
-def test_the_default_network_keeps_people_only(make_shapes, tmp_path, monkeypatch, winner, level):
-    build = torchvision.models.segmentation.deeplabv3_resnet50
+@pytest.mark.parametrize("flag", [["--weights", "w.pt"], ["--classes", 1], ["--size", 384, 192]])
+def test_options_for_another_model_are_refused_with_the_default(make_shapes, tmp_path, flag):
+    with pytest.raises(SystemExit, match=f"default model takes no {flag[0][2:]};"):
+        make_shapes(tmp_path, tmp_path / "maps", *flag)
 
-    def offline(weights, **options):
-        assert weights == "DEFAULT"
-        model = build(**options)
-        torch.nn.init.zeros_(model.classifier[-1].weight)
-        model.classifier[-1].bias.data[winner] = 50
-        return model
 
-    monkeypatch.setattr(torchvision.models.segmentation, "deeplabv3_resnet50", offline)
+def test_a_failed_download_is_one_line_and_ties_no_folder(make_shapes, tmp_path, monkeypatch):
+    pytest.importorskip("transformers")
+
+    def fail(*_):
+        raise RuntimeError("several\nlines")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
     Image.new("RGB", (10, 24)).save(tmp_path / "a.jpg")
-    make_shapes(tmp_path, tmp_path / "maps", "--size", 32, 16)
-    assert np.array_equal(load_shape(tmp_path / "maps/a.png"), np.full((24, 10), level))
+    with pytest.raises(SystemExit, match=r"\Aerror: .*sam2.* could not be downloaded.*\Z"):
+        make_shapes(tmp_path, tmp_path / "maps")
+    assert not (tmp_path / "maps").exists()
+
+
+def test_a_missing_extra_gives_the_install_command(make_shapes, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    Image.new("RGB", (10, 24)).save(tmp_path / "a.jpg")
+    with pytest.raises(SystemExit, match=r"pip install .*\[shapes\]"):
+        make_shapes(tmp_path, tmp_path / "maps")
+
+
+def test_unsure_maps_are_named_on_screen(make_shapes, segmenter, tmp_path, capsys):
+    root, _ = write_folder(tmp_path)
+    make_shapes(root, tmp_path / "sure", *segmenter)
+    assert "unsure" not in capsys.readouterr().out.replace(str(tmp_path), "")
+    state = torch.load(segmenter[3], weights_only=True)
+    torch.save({key: 0 * value for key, value in state.items()}, tmp_path / "blind.pt")
+    make_shapes(root, tmp_path / "maps", *segmenter, "--weights", tmp_path / "blind.pt")
+    printed = capsys.readouterr().out
+    assert "unsure of 40" in printed and printed.count(str(root)) == 10

@@ -1,38 +1,27 @@
-"""Making shape maps with any segmentation model."""
+"""Making shape maps, with SAM 2.1 or any segmentation model."""
 
-import copy
 import hashlib
-import json
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-import torchvision
 from PIL import Image
 from torch import Tensor, nn
-from torchvision.transforms.functional import to_pil_image, to_tensor
+from torchvision.transforms.functional import to_pil_image
 
-from vireid._checks import check_choice, check_type
 from vireid._distributed import default_device
 from vireid._extras import track
-from vireid._files import StrPath, atomic_write, write_json
-from vireid.data._tree import existing_folder, walk_images
-from vireid.data.images import check_image_size, load_image
-from vireid.data.shapes import load_shape
-from vireid.data.transforms import normalize
-from vireid.models.weights import load_strictly, read_state
+from vireid._files import StrPath
+from vireid.data._contact_sheet import contact_sheet
+from vireid.data._map_folder import CONTACT_SHEET, MapFolder, map_paths, save_png
+from vireid.data._parser import Parser
+from vireid.data._sam import Sam
+from vireid.data._tree import existing_folder
+from vireid.data.images import load_image
 
 __all__ = ["ShapeMaps", "make_shapes"]
-
-FORMAT_VERSION = 1
-BATCH = 16
-VOC_PERSON = 15
-THUMBNAIL, THUMBNAILS = (128, 64), 48
 
 
 class ShapeMaps(NamedTuple):
@@ -41,10 +30,13 @@ class ShapeMaps(NamedTuple):
     Attributes:
         maps: Each image's map, those of earlier calls included.
         faults: A message for each image that could not be read, and so has no map.
+        unsure: The images whose maps the model doubts, the least sure first. It includes those of
+            earlier calls, until their maps are corrected.
     """
 
     maps: dict[Path, Path]
     faults: list[str]
+    unsure: list[Path]
 
 
 def make_shapes(
@@ -54,28 +46,32 @@ def make_shapes(
     *,
     weights: StrPath | None = None,
     classes: Sequence[int] | None = None,
-    size: tuple[int, int] = (384, 192),
+    size: tuple[int, int] | None = None,
     device: torch.device | str | None = None,
     progress: bool | None = None,
 ) -> ShapeMaps:
     """Write a soft silhouette for every image under ``root``, and a ``contact_sheet.png``.
 
-    Call it again to carry on after an interruption. See :doc:`/shape_maps`.
+    Call it again to carry on after an interruption, or when images have been added or changed.
+    A map that you have corrected stays until its image changes. See :doc:`/shape_maps`.
 
     Args:
         root: The images.
         output: Where the maps go, under the images' relative names.
         model: Takes ``(N, 3, H, W)`` ImageNet-normalised RGB and gives ``(N, classes, h, w)``
             logits, alone or under the key ``"out"``; one channel is the logit of "body". It is
-            copied. By default torchvision's DeepLabV3-ResNet50, whose weights are downloaded.
-        weights: A file with a state dictionary for the model.
-        classes: Those that make up the body; by default all but 0, or DeepLabV3's "person".
-        size: The model's input, ``(height, width)``. Each map is saved at its image's size.
+            copied. By default SAM 2.1 tiny, which needs the ``shapes`` extra and is downloaded.
+        weights: A file with a state dictionary for your ``model``.
+        classes: Those of your ``model`` that make up the body; by default all but 0.
+        size: Your ``model``'s input, ``(height, width)``; by default 384 by 192. Each map is saved
+            at its image's size.
         device: By default the GPU, if there is one.
         progress: Show a progress bar; by default for several batches, if tqdm is installed.
 
     Raises:
         FileExistsError: If ``output`` holds other pictures, or maps made with other settings.
+        FileNotFoundError: If the default model cannot be downloaded.
+        ValueError: If ``weights``, ``classes`` or ``size`` comes without a ``model``.
 
     Example:
         >>> import torch
@@ -84,70 +80,46 @@ def make_shapes(
         >>> len(made.maps), made.faults
         (32, [])
     """
-    check_image_size(size, "size")
+    options = {"weights": weights, "classes": classes, "size": size}
+    if model is None and (given := [name for name, value in options.items() if value is not None]):
+        raise ValueError(
+            f"the default model takes no {' or '.join(given)}; expected a model of your own too, "
+            "got none"
+        )
     root, output = existing_folder("root", root), Path(output).expanduser().absolute()
-    maps = _map_paths(root, output)
+    maps = map_paths(root, output)
     if not maps:
         raise ValueError(f"there are no images under {root}, outside the output folder")
-    if classes is None and model is None:
-        classes = [VOC_PERSON]
     device = torch.device(device or default_device())
-    model = _prepared(model, weights).to(device)
-    # A model that cannot work must fail before the folder is tied to its settings.
-    _body(model, np.zeros((1, *size, 3), np.uint8), classes, device)
-    settings: dict[str, object] = {
-        "root": root.resolve().name,
-        "classes": None if classes is None else [int(number) for number in classes],
-        "size": [int(side) for side in size],
-        "version": FORMAT_VERSION,
-        "weights": _digest(model),
-    }
-    _claim(output, settings)
+    segmenter = Sam(device) if model is None else Parser(model, weights, classes, size, device)
+    origin = {"root": root.resolve().name, "weights": _digest(segmenter.network)}
+    folder = MapFolder(output, segmenter.settings | origin)
 
-    waiting = [image for image, shape in maps.items() if not shape.exists()]
-    starts, faults = range(0, len(waiting), BATCH), []
+    paths, faults = list(maps), []
+    starts = range(0, len(paths), segmenter.batch_size)
     for start in track(starts, "Segmenting", len(starts), progress):
-        inputs, own_sizes = {}, []
-        for path in waiting[start : start + BATCH]:
+        waiting: dict[Path, np.ndarray] = {}
+        for path in paths[start : start + segmenter.batch_size]:
             try:
-                image = Image.fromarray(load_image(path))
+                if not folder.is_current(path, maps[path]):
+                    waiting[path] = load_image(path)
             except (OSError, ValueError) as error:
                 faults.append(str(error))
                 del maps[path]
-            else:
-                inputs[path] = load_image(image, size, "bilinear")
-                own_sizes.append(image.size)
-        bodies = _body(model, np.stack(list(inputs.values())), classes, device) if inputs else ()
-        for path, own_size, body in zip(inputs, own_sizes, bodies, strict=True):
+        results = segmenter(list(waiting.values())) if waiting else []
+        for (path, pixels), (body, confidence) in zip(waiting.items(), results, strict=True):
             if not body.isfinite().all():
                 raise ValueError(f"the model's output for {path} is not finite")
-            _save(maps[path], to_pil_image(body).resize(own_size, Image.Resampling.BILINEAR))
-    if maps:
-        _save(output / "contact_sheet.png", _contact_sheet(list(maps.items())))
-    return ShapeMaps(maps, faults)
-
-
-def _map_paths(root: Path, output: Path) -> dict[Path, Path]:
-    maps = {}
-    for folder, names in walk_images(root, skip=[output.resolve(), (root / "shapes").resolve()]):
-        stems = Counter(Path(name).stem for name in names)
-        for name in names:
-            stem = Path(name).stem if stems[Path(name).stem] == 1 else name
-            maps[folder / name] = output / folder.relative_to(root) / f"{stem}.png"
-    return maps
-
-
-def _prepared(model: nn.Module | None, weights: StrPath | None) -> nn.Module:
-    if model is None:
-        with torch.random.fork_rng(devices=[]):
-            model = torchvision.models.segmentation.deeplabv3_resnet50(
-                weights=None if weights else "DEFAULT", weights_backbone=None, aux_loss=True
+            silhouette = _silhouette(body, *pixels.shape[:2])
+            folder.store(
+                path, pixels, maps[path], silhouette, confidence * bool(silhouette.getbbox())
             )
-    check_type("model", model, nn.Module)
-    network = copy.deepcopy(model)
-    if weights:
-        load_strictly(network, read_state(Path(weights)), weights)
-    return network.eval()
+
+    unsure = folder.unsure(maps, segmenter.unsure_below)
+    folder.write_unsure(path.relative_to(root) for path in unsure)
+    if maps:
+        save_png(output / CONTACT_SHEET, contact_sheet(maps, unsure))
+    return ShapeMaps(maps, faults, unsure)
 
 
 def _digest(model: nn.Module) -> str:
@@ -157,55 +129,8 @@ def _digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def _claim(output: Path, settings: dict[str, object]) -> None:
-    """Refuse to mix these maps with any others. What cannot be a map, such as a log, may stay."""
-    file = output / "settings.json"
-    with suppress(FileNotFoundError, ValueError):
-        if json.loads(file.read_bytes()) == settings:
-            return
-    if file.exists() or (
-        output.exists() and (any(walk_images(output)) or any(output.rglob("*.npy")))
-    ):
-        raise FileExistsError(
-            f"{output} holds other pictures, or maps made with other settings; name a new folder"
-        )
-    write_json(file, settings)
-
-
-@torch.inference_mode()
-def _body(
-    model: nn.Module, pixels: np.ndarray, classes: Sequence[int] | None, device: torch.device
-) -> Tensor:
-    """The probability of "body", (N, h, w), for (N, H, W, 3) uint8 images."""
-    logits = model(normalize(torch.from_numpy(pixels).permute(0, 3, 1, 2).contiguous().to(device)))
-    logits = logits.get("out", logits) if isinstance(logits, dict) else logits
-    if not isinstance(logits, Tensor) or logits.ndim != 4:
-        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
-        raise ValueError(
-            f'model must return (N, classes, h, w) logits, alone or under "out"; got {found}'
-        )
-    if logits.shape[1] == 1:
-        logits = F.pad(logits, (0, 0, 0, 0, 1, 0))  # a background logit of zero: the sigmoid
-    known = range(logits.shape[1])
-    chosen = list(known[1:] if classes is None else classes)
-    if not chosen:
-        raise ValueError("classes must name at least one class, got none")
-    for number in chosen:
-        check_choice("each of classes", number, known)
-    body = logits.float().softmax(1)[:, chosen].sum(1)
+def _silhouette(body: Tensor, height: int, width: int) -> Image.Image:
     # A map with no likely pixel is left blank, since faint greys resemble class indices.
-    return (body * (body.amax((1, 2), keepdim=True) > 0.5)).clamp(0, 1).cpu()
-
-
-def _save(path: Path, image: Image.Image) -> None:
-    with atomic_write(path) as file:
-        image.save(file, "PNG")
-
-
-def _contact_sheet(pairs: list[tuple[Path, Path]]) -> Image.Image:
-    """Images from all over the tree, each beside its map."""
-    tiles = []
-    for at in np.unique(np.linspace(0, len(pairs) - 1, THUMBNAILS, dtype=int)):
-        image, shape = load_image(pairs[at][0], THUMBNAIL), load_shape(pairs[at][1], THUMBNAIL)
-        tiles.append(to_tensor(np.hstack([image, np.dstack([shape] * 3)])))
-    return to_pil_image(torchvision.utils.make_grid(tiles, nrow=8, padding=6, pad_value=1))
+    return to_pil_image(body * (body.max() > 0.5)).resize(
+        (width, height), Image.Resampling.BILINEAR
+    )
