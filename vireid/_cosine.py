@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from vireid._precision import full_float32
+
 BLOCK_ELEMENTS = 2**23
 
 
@@ -12,10 +14,8 @@ def dot(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """``left @ right.T`` in full float32, whatever the caller's autocast and TF32 settings."""
     if out is None:
         out = left.new_empty(len(left), len(right))
-    backend = torch.backends.cuda if left.is_cuda else torch.backends.mkldnn
-    if backend.matmul.fp32_precision in ("tf32", "bf16"):
-        return out.copy_(left.double() @ right.double().T)
-    return torch.mm(left, right.T, out=out)  # Autocast leaves calls with `out` alone.
+    with full_float32():
+        return torch.mm(left, right.T, out=out)  # Autocast leaves calls with `out` alone.
 
 
 def cosines(query: Tensor, gallery: Tensor) -> Tensor:

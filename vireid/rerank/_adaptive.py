@@ -13,6 +13,7 @@ from torch import Tensor
 
 from vireid._autocast import autocast_off
 from vireid._cosine import dot
+from vireid._precision import full_float32
 from vireid.rerank._core.blocks import normalize_
 from vireid.rerank._core.edges import Edges
 from vireid.rerank._core.linear import damping
@@ -45,7 +46,7 @@ class Adaptive:
         self, gallery: Tensor, cameras: Tensor | None
     ) -> tuple[Iterator[Tile], HHCRSettings]:
         """The result, and the settings with λ filled in."""
-        with autocast_off(gallery):
+        with autocast_off(gallery), full_float32():
             return rerank(*self.sides.with_gallery(gallery), cameras, self.settings)
 
 

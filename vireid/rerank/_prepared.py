@@ -12,6 +12,7 @@ from vireid._arrays import Array, as_labels, same_kind, unit_rows
 from vireid._autocast import autocast_off
 from vireid._checks import check_choice
 from vireid._cosine import dot, spans
+from vireid._precision import full_float32
 from vireid.rerank._core.blocks import block_size, row_spans
 from vireid.rerank._core.edges import Edges
 from vireid.rerank._core.linear import (
@@ -76,7 +77,7 @@ class PreparedGallery:
         whole = unit_rows("gallery", gallery)
         cameras = None if gallery_cameras is None else _codes(gallery_cameras, whole)
         evidence = len(whole) / (len(whole) + ENOUGH_ITEMS)
-        with autocast_off(whole):
+        with autocast_off(whole), full_float32():
             directions = main_directions(whole)
             rows = project(whole, directions)
             mean = rows.mean(dim=0, keepdim=True) * bool(centre)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
+from vireid._precision import full_float32
 from vireid.rerank._core.blocks import block_size, column_spans
 
 # One term of a sparse product, which must be sorted, costs about this many dense multiply-adds.
@@ -36,7 +37,8 @@ def pattern(pairs: "Sparse") -> Tensor:
 
 def pair_dots(pairs: Tensor, rows: Tensor) -> Tensor:
     """Each pair's value plus ``rows[i] @ rows[j]``, without copying any row."""
-    return torch.sparse.sampled_addmm(pairs, rows, rows.T).values()
+    with full_float32():
+        return torch.sparse.sampled_addmm(pairs, rows, rows.T).values()
 
 
 class Matrix(ABC):
