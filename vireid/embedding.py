@@ -57,6 +57,7 @@ class Embedder:
         batch_size: Images at a time; by default 256 on a GPU and 32 on the CPU.
         trained_on: The dataset or records that it trained on, whose people are then never scored.
             Without it, the training part of any dataset is presumed to be.
+        precision: The fastest type to try, as for :class:`~vireid.models.InferenceNetwork`.
 
     Attributes:
         model: The copy, on the CPU, without classifiers or shape stream.
@@ -83,6 +84,7 @@ class Embedder:
         device: torch.device | str | None = None,
         batch_size: int | None = None,
         trained_on: Dataset | Sequence[Record] | None = None,
+        precision: torch.dtype | None = None,
     ) -> None:
         check_image_size(image_size)
         check_choice("resample", resample, FILTERS)
@@ -96,8 +98,13 @@ class Embedder:
         self.settings: RunSettings | None = None
         self.classes = _count_classes(model)
         self.trained_on = TrainingSet() if trained_on is None else TrainingSet.of(trained_on)
-        self._network = InferenceNetwork(self.model, self.device)
+        self._network = InferenceNetwork(self.model, self.device, precision=precision)
         self.fingerprint = _fingerprint(self.model, [self.image_size, resample, bool(flip)])
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The type in use now. It becomes float32 once a faster one has disagreed with that."""
+        return self._network.precision
 
     def embed(
         self,
@@ -272,8 +279,8 @@ def load_embedder(path: StrPath, builder: Builder | None = None, **options: Any)
             known by its content, whatever its name.
         builder: For a model of your own, the function that builds it; see
             :class:`~vireid.training.Run`.
-        **options: ``flip``, ``parts``, ``device``, ``batch_size`` and ``trained_on``, as for
-            :class:`Embedder`.
+        **options: ``flip``, ``parts``, ``device``, ``batch_size``, ``trained_on`` and
+            ``precision``, as for :class:`Embedder`.
 
     Example:
         >>> from vireid.training import Run, RunSettings, Trainer

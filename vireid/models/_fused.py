@@ -28,6 +28,13 @@ def fuse_layers(module: nn.Module) -> None:
             fuse_layers(child)
 
 
+def cast_fused_layers(module: nn.Module, dtype: torch.dtype) -> None:
+    """Store the folded weights as ``dtype``, since autocast does not reach the fused kernels."""
+    for layer in module.modules():
+        if isinstance(layer, FusedStem | FusedBlock):
+            layer.to(dtype)
+
+
 def _is_untouched(module: nn.Module, deep: bool = True) -> bool:
     """Whether calling it runs its class's code and nothing else."""
     return not any(
@@ -71,10 +78,9 @@ def _sides(stem: Any) -> list[Any]:
 
 
 def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> nn.Conv2d:
-    """One convolution that does both, in the layout and precision that its device runs best."""
+    """One convolution that does both, in the layout that runs best."""
     folded = fuse_conv_bn_eval(conv, norm).requires_grad_(False)
-    dtype = torch.float16 if folded.weight.is_cuda else torch.float32
-    return folded.to(dtype=dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return folded.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 class FusedStem(nn.Module):
@@ -115,7 +121,7 @@ class FusedBlock(nn.Module):
 
 
 class ConvReLU(nn.Module):
-    """relu(conv(x) + residual), in one kernel where the device's library has one."""
+    """relu(conv(x) + residual), in one kernel where cuDNN has one."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
@@ -124,15 +130,11 @@ class ConvReLU(nn.Module):
     def forward(self, maps: Tensor, residual: Tensor | None = None) -> Tensor:
         conv = self.conv
         weight, bias = conv.weight, conv.bias
-        if torch.version.cuda and torch.backends.cudnn.is_acceptable(maps):
+        # cuDNN does not fuse bfloat16 in every version.
+        is_fusable = torch.version.cuda and maps.dtype != torch.bfloat16
+        if is_fusable and torch.backends.cudnn.is_acceptable(maps):
             geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
             if residual is None:
                 return torch.cudnn_convolution_relu(maps, weight, bias, *geometry)  # type: ignore[arg-type]
             return torch.cudnn_convolution_add_relu(maps, weight, residual, 1, bias, *geometry)  # type: ignore[arg-type]
-        if maps.is_cpu and torch.backends.mkldnn.is_available():
-            fused = torch.ops.mkldnn._convolution_pointwise
-            operands = (weight, bias, conv.padding, conv.stride, conv.dilation, conv.groups)
-            if residual is None:
-                return fused(maps, *operands, "relu", [], "")
-            return fused.binary(maps, residual, *operands, "add", 1, "relu", [], "")
-        return (conv(maps) if residual is None else conv(maps) + residual).relu_()
+        return (conv(maps) if residual is None else conv(maps).add_(residual)).relu_()

@@ -3,14 +3,19 @@
 import copy
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from vireid._autocast import autocast_off
 from vireid._checks import check_choice
-from vireid.models._fused import fuse_layers
+from vireid._precision import full_float32
+from vireid.models._agreement import Agreement
+from vireid.models._fused import cast_fused_layers, fuse_layers
 from vireid.models._resnet import StreamTaps
 from vireid.models.baseline import CRI, Baseline
 from vireid.models.model import Branch, Gather, Head, ReIDModel, join
@@ -88,18 +93,40 @@ def inference_copy(model: Network, parts: Sequence[str] | None = None) -> ReIDMo
     return kept.float().eval().requires_grad_(False)
 
 
+class _Shortcut(NamedTuple):
+    """A faster way to embed than full float32. As float32, it leaves torch free to use TF32."""
+
+    model: ReIDModel
+    precision: torch.dtype
+    agreement: Agreement
+
+    def context(self, images: Tensor) -> AbstractContextManager[object]:
+        if self.precision == torch.float32:
+            return autocast_off(images)
+        return torch.autocast(images.device.type, self.precision)
+
+
 class InferenceNetwork(nn.Module):
     """A fast, frozen copy of a model that computes what :meth:`ReIDModel.embed` does.
 
     Batch normalisation, residuals and ReLUs are folded into the convolutions of this library's
     models on torchvision ResNets, wherever a block is exactly torchvision's, and the shape stream
-    is dropped. It needs no compiler. On a GPU those models run in float16; all else is float32.
+    is dropped. It needs no compiler.
+
+    A precision below float32 is kept only while it agrees with float32, the aim being a cosine of
+    0.999 for every image. Up to 16 images of each batch are embedded both ways until 64 have been,
+    and then those of one batch in every 2,048 images. So is any image that overflows. If one has a
+    cosine below 0.9995, its batch and all later ones get the next slower precision: on a GPU
+    cuDNN's TF32, which is checked likewise, and last full float32.
 
     Args:
         model: The model, or a plain ``f(images, infrared)``, to copy. Later changes to it do not
             reach the copy.
         device: Where to run; by default where the model is. Do not move or cast the copy.
         parts: The branches to join, by default the model's own. ``"shape"`` needs shape images.
+        precision: The fastest type to try: ``torch.float16``, ``torch.bfloat16``, or
+            ``torch.float32``, which also rules out TF32. By default, a CUDA GPU starts from float16
+            for the models that are folded and from TF32 for others, and other devices use float32.
 
     Example:
         >>> import torch
@@ -117,15 +144,32 @@ class InferenceNetwork(nn.Module):
         device: torch.device | str | None = None,
         *,
         parts: Sequence[str] | None = None,
+        precision: torch.dtype | None = None,
     ) -> None:
         super().__init__()
+        check_choice("precision", precision, (None, torch.float32, torch.float16, torch.bfloat16))
         self.model = inference_copy(model, parts).to(device)
-        # Other code may reach into the layers, and its range may exceed float16's.
+        # Other code may reach into the layers, or fail under autocast.
         is_stock = type(self.model) in (ScRL, Baseline, CRI)
-        self._ours = is_stock and isinstance(self.model.taps, StreamTaps)
-        if self._ours:
+        is_folded = is_stock and isinstance(self.model.taps, StreamTaps)
+        if is_folded:
             fuse_layers(self.model)
+        weight = next(self.model.parameters(), None)
+        on_cuda = torch.device(device or getattr(weight, "device", "cpu")).type == "cuda"
+        self._shortcuts: list[_Shortcut] = []
+        half = precision or (torch.float16 if on_cuda and is_folded else torch.float32)
+        if half != torch.float32:
+            halved = copy.deepcopy(self.model) if is_folded else self.model
+            cast_fused_layers(halved, half)
+            self._shortcuts.append(_Shortcut(halved, half, Agreement()))
+        if on_cuda and precision != torch.float32:
+            self._shortcuts.append(_Shortcut(self.model, torch.float32, Agreement()))
         self.eval()
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The type in use now. It becomes float32 once a faster one has disagreed with that."""
+        return next((shortcut.precision for shortcut in self._shortcuts), torch.float32)
 
     def train(self, mode: bool = True) -> "InferenceNetwork":
         """Stay in evaluation mode, even inside a module that trains."""
@@ -135,19 +179,31 @@ class InferenceNetwork(nn.Module):
     def forward(self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None) -> Tensor:
         """``(B, D)`` float32 embeddings of unit length; the arguments are :class:`ReIDModel`'s."""
         self.model.check_inputs(images, infrared, shapes)
-        step = len(images)
-        if images.is_cpu:
-            step = max(1, CPU_CHUNK_PIXELS * 3 // images[0].numel())
-        embeddings = []
-        with torch.autocast(
-            images.device.type, torch.float16, enabled=images.is_cuda and self._ours
-        ):
-            for start in range(0, len(images), step):
-                rows = slice(start, start + step)
-                inputs = images[rows].float(), infrared[rows]
-                if shapes is None:
-                    embeddings.append(self.model.embed(*inputs))
-                else:
-                    branches = self.model(*inputs, shapes[rows].float())
-                    embeddings.append(join(branches, self.model.parts))
-        return torch.cat(embeddings)
+        inputs = [images, infrared] if shapes is None else [images, infrared, shapes]
+        for shortcut in self._shortcuts:
+            with shortcut.context(images):
+                embeddings = _embed(shortcut.model, *inputs)
+            if shortcut.agreement.holds(embeddings, partial(self._in_float32, inputs)):
+                return embeddings
+            # A new list, since other threads may be going through the old one.
+            self._shortcuts = [other for other in self._shortcuts if other is not shortcut]
+        return self._in_float32(inputs, slice(None))
+
+    def _in_float32(self, inputs: list[Tensor], rows: Tensor | slice) -> Tensor:
+        with autocast_off(inputs[0]), full_float32(convolutions_on=inputs[0].device):
+            return _embed(self.model, *(tensor[rows] for tensor in inputs))
+
+
+def _embed(
+    model: ReIDModel, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
+) -> Tensor:
+    step = max(1, CPU_CHUNK_PIXELS * 3 // images[0].numel()) if images.is_cpu else len(images)
+    embeddings = []
+    for start in range(0, len(images), step):
+        rows = slice(start, start + step)
+        inputs = images[rows].float(), infrared[rows]
+        if shapes is None:
+            embeddings.append(model.embed(*inputs))
+        else:
+            embeddings.append(join(model(*inputs, shapes[rows].float()), model.parts))
+    return torch.cat(embeddings)
