@@ -10,6 +10,12 @@ from torch import Tensor
 Array: TypeAlias = Tensor | ArrayLike
 
 
+def working_device(device: torch.device | str) -> torch.device:
+    """Where to rank features from ``device``. Apple's MPS lacks float64 and sparse products."""
+    device = torch.device(device)
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def as_matrix(name: str, values: Array) -> Tensor:
     """A non-empty real matrix as a tensor. It may share the caller's memory: never write to it."""
     if not isinstance(values, Tensor):
@@ -25,7 +31,7 @@ def as_matrix(name: str, values: Array) -> Tensor:
         raise TypeError(f"{name} must hold real numbers, got dtype {values.dtype}")
     if values.ndim != 2 or values.numel() == 0:
         raise ValueError(f"{name} must be a non-empty 2-D array, got shape {tuple(values.shape)}")
-    return values.detach()
+    return values.detach().to(working_device(values.device))
 
 
 def unit_rows(name: str, features: Array) -> Tensor:
@@ -46,8 +52,8 @@ def unit_rows(name: str, features: Array) -> Tensor:
 
 
 def same_kind(result: Tensor, given: Array) -> Any:
-    """``result`` as a tensor if ``given`` was one, and as a NumPy array otherwise."""
-    return result if isinstance(given, Tensor) else result.cpu().numpy()
+    """``result`` as a tensor on the device of ``given`` if that is one, or else as an array."""
+    return result.to(given.device) if isinstance(given, Tensor) else result.cpu().numpy()
 
 
 def as_labels(name: str, labels: Any, length: int) -> np.ndarray:

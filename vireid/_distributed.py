@@ -41,10 +41,14 @@ def join_world() -> World:
     >>> join_world().size
     1
     """
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+    size = int(os.environ.get("WORLD_SIZE", 1))
+    if size > 1 and not dist.is_available():
+        raise RuntimeError(f"WORLD_SIZE must be 1, as this torch has no distributed; got {size}")
+    if size > 1 and not dist.is_initialized():
         if torch.cuda.is_available():
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()  # Windows has none.
+        dist.init_process_group("nccl" if has_nccl else "gloo")
         atexit.register(dist.destroy_process_group)
     return current_world()
 
@@ -61,8 +65,11 @@ def gather(tensor: Tensor) -> Tensor:
     """
     if not (dist.is_available() and dist.is_initialized()):
         return tensor
-    parts = [tensor.new_empty(tensor.shape) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, tensor.detach().contiguous())
+    own = tensor.detach().contiguous()
+    own = own.cpu() if own.device.type == "mps" else own  # Gloo cannot reach Apple's GPU.
+    parts = [own.new_empty(own.shape) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, own)
+    parts = [part.to(tensor.device) for part in parts]
     if tensor.requires_grad:
         # Each rank sees only its own rows' gradient, which the average then divides by the size.
         parts[dist.get_rank()] = tensor.detach() + len(parts) * (tensor - tensor.detach())

@@ -174,7 +174,8 @@ def random_channel_copy(
 def per_channel(values: Sequence[float], like: Tensor) -> Tensor:
     """Three numbers as a (3, 1, 1) tensor of the type and device of ``like``."""
     # torch.tensor(values, device=...) would make the host wait for the device.
-    return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=True)[:, None, None]
+    numbers = torch.tensor(values, dtype=like.dtype)[:, None, None]
+    return numbers.to(like.device, non_blocking=like.is_cuda)  # MPS would read it once it is freed.
 
 
 def _frames(

@@ -97,7 +97,9 @@ def evaluate(
     ids, cameras = (query_ids, gallery_ids), (query_cameras, gallery_cameras)
     scores = evaluate_rows([matrix], shape, ids, cameras, protocol or "standard", max_rank)
     if isinstance(distances, Tensor):
-        return replace(scores, cmc=torch.from_numpy(scores.cmc).to(distances.device))
+        # Apple's MPS has no float64.
+        dtype = torch.float32 if distances.device.type == "mps" else torch.float64
+        return replace(scores, cmc=torch.from_numpy(scores.cmc).to(distances.device, dtype))
     return scores
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._arrays import as_labels, as_matrix, unit_rows
+from vireid._arrays import as_labels, as_matrix, unit_rows, working_device
 from vireid._cosine import row_blocks
 from vireid._files import StrPath
 from vireid._labels import check_same_kind
@@ -28,7 +28,7 @@ class Items:
     """Unit features, with a column for each label. Rows past the length are spare room."""
 
     def __init__(self, device: torch.device | str) -> None:
-        self._features = torch.empty(0, 0, dtype=torch.float32, device=device)
+        self._features = torch.empty(0, 0, dtype=torch.float32, device=working_device(device))
         self._labels: Labels = {}
         self._size = 0
 
