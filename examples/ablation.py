@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vireid.cli import run_command
 from vireid.embedding import load_embedder
-from vireid.evaluation import Report, summarize
+from vireid.evaluation import Report, results_table
 from vireid.scoring import score_model
 
 TABLES = {
@@ -29,7 +29,6 @@ TABLES = {
         "3 stages": "afe-3-stages",
     },
 }
-FIGURES = {"rank1": "Rank-1", "mean_ap": "mAP", "mean_inp": "mINP"}
 
 
 def alone(run: str, branch: str) -> Report:
@@ -41,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add = parser.add_argument
     add("--table", type=int, choices=TABLES, default=5)
     add("--seeds", type=int, nargs="+", action="extend", help="default: 0 1 2")
-    add("--output", required=True, help="gets one run for each variant and seed")
+    add("--output", required=True, help="gets the runs, and the table as .md, .tex and .csv")
     add("--alone", nargs="+", action="extend", default=[], help="branches to score by themselves")
     add("--script", default=Path(__file__).with_name("train.py"), help="the training script")
     flags, training = parser.parse_known_args(arguments)
@@ -50,25 +49,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     training.insert(0, "--dataset=synthetic")  # A later --dataset wins.
     train, seeds = runpy.run_path(str(flags.script))["main"], flags.seeds or [0, 1, 2]
 
-    rows = [["", *FIGURES.values(), *(f"{branch} Rank-1" for branch in flags.alone)]]
+    reports: dict[str, list[Report]] = {}
     for label, variant in TABLES[flags.table].items():
         choice = ["--model" if variant in ("baseline", "scrl") else "--ablation", variant]
         runs = {seed: f"{flags.output}/{variant}-seed{seed}" for seed in seeds}
-        summary = summarize(
+        reports[label] = [
             train([*training, *choice, "--seed", str(seed), "--output", run, "--resume"])
             for seed, run in runs.items()
-        )
-        rows.append([label, *(str(summary.plain[figure]) for figure in FIGURES)])
+        ]
         for branch in flags.alone:
-            if variant == "baseline" and branch != "appearance":
-                rows[-1].append("-")
-            else:
-                reports = [alone(run, branch) for run in runs.values()]
-                rows[-1].append(str(summarize(reports).plain["rank1"]))
+            if variant != "baseline" or branch == "appearance":
+                reports[f"{label}, {branch} alone"] = [alone(run, branch) for run in runs.values()]
 
-    print(f"\nTable {flags.table}: per cent, mean ± standard deviation over seeds {seeds}")
-    for row in rows:
-        print(f"{row[0]:<18}" + "".join(f"{cell:>18}" for cell in row[1:]))
+    table = results_table(reports, columns=["Rank-1", "mAP", "mINP"])
+    for suffix in ("md", "tex", "csv"):
+        table.save(f"{flags.output}/table{flags.table}.{suffix}")
+    print(f"\nTable {flags.table}, over seeds {seeds}. {table}")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from PIL import Image
 
 from tests.evaluation.sets import people, write_permutations
 from vireid.__main__ import main
-from vireid.evaluation import choose_protocol, score
+from vireid.evaluation import choose_protocol, results_table, score
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +62,19 @@ def test_reranking_and_camera_flags(capsys):
     assert "hhcr: cameras=True" in printed
 
 
+@pytest.mark.parametrize("kind", ["markdown", "latex", "csv"])
+def test_the_table_is_the_librarys(kind, capsys):
+    reports = [score(people("vcm", seed)) for seed in range(3)]
+    for seed, report in enumerate(reports):
+        report.save(f"seed={seed}/report.json")
+    files = ["k=1=seed=[01]/report.json", "B=seed=2/report.json", "B=seed=0/report.json"]
+    assert main(["table", *files, "--format", kind, "--columns", "mINP", "--decimals", "0"]) == 0
+    named = results_table({"k=1": reports[:2], "B": reports[::2]}, columns=["mINP"], decimals=0)
+    assert capsys.readouterr().out == getattr(named, f"to_{kind}")()
+    main(["table", "seed=0/report.json", "seed=1/report.json"])
+    assert capsys.readouterr().out == results_table(reports[:2]).to_markdown()
+
+
 def test_the_real_sketch_features(reference_data, capsys):
     main(["score", str(reference_data / "sketch/pytorch_result.mat")])
     lines = capsys.readouterr().out.splitlines()
@@ -84,6 +97,10 @@ def test_the_real_sketch_features(reference_data, capsys):
         ("score sysu.npz --permutations p.mat", "--permutations is only"),
         ("score sysu.npz --query visible", "query cannot be set"),
         ("score sysu.npz --json sysu.npz", "would overwrite"),
+        ("table A=absent*.json", "none at A=absent*.json"),
+        ("table A=", "none at A="),
+        ("table sysu.npz", "sysu.npz is not a whole report"),
+        ("table A=sysu.npz llcm.npz", "for every file or for none, got llcm.npz"),
         ("check --dataset market --root .", "invalid choice"),
         ("check --dataset sysu --root absent", "absent"),
     ],

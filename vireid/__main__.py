@@ -1,4 +1,4 @@
-"""The command line: ``python -m vireid score`` and ``python -m vireid check``."""
+"""The command line: ``python -m vireid score``, ``table`` and ``check``."""
 
 import argparse
 import sys
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     # The commands import torch themselves, so that --help answers at once.
     parser = _Parser(prog="python -m vireid", description="Visible-infrared re-identification.")
-    commands = parser.add_subparsers(required=True, metavar="{score,check}")
+    commands = parser.add_subparsers(required=True, metavar="{score,table,check}")
 
     score = commands.add_parser("score", help="score a feature file, in per cent")
     score.set_defaults(run=_score)
@@ -38,6 +38,20 @@ def _parser() -> argparse.ArgumentParser:
     add("--test-ids", type=Path, metavar="FILE", help="keep only the identities in this list")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add_scoring_flags(score)
+
+    table = commands.add_parser("table", help="print reports as one table, with mean and deviation")
+    table.set_defaults(run=_table)
+    add = table.add_argument
+    add(
+        "files",
+        nargs="+",
+        metavar="[NAME=]FILE",
+        help="reports, or patterns such as 'ScRL=runs/scrl*/report.json'; "
+        "the files of one name, or of none, are averaged as runs of one method",
+    )
+    add("--format", choices=["markdown", "latex", "csv"], default="markdown")
+    add("--columns", nargs="+", action="extend", metavar="NAME", help="default: Rank-1 mAP")
+    add("--decimals", type=int, metavar="N", help="digits after the point (default: 1)")
 
     check = commands.add_parser("check", help="check a dataset's counts, images and shape maps")
     check.set_defaults(run=_check)
@@ -69,6 +83,17 @@ def _score(flags: argparse.Namespace) -> int:
         print("The file names no dataset. For SYSU-MM01's or LLCM's rule, add --dataset.")
     if flags.json:
         report.save(flags.json)
+    return 0
+
+
+def _table(flags: argparse.Namespace) -> int:
+    from vireid.evaluation import results_table
+    from vireid.evaluation._sources import named_files
+
+    given = {"columns": flags.columns, "decimals": flags.decimals}
+    options = {name: value for name, value in given.items() if value is not None}
+    table = results_table(named_files(flags.files), **options)
+    print(getattr(table, f"to_{flags.format}")(), end="")
     return 0
 
 

@@ -115,35 +115,53 @@ def table(settings: Mapping[str, Any], cells: Mapping[str, list[str]]) -> str:
     left = max(len(name) for name, _ in rows)
     width = 2 + max(len(cell) for _, row in rows for cell in row)
     lines = [name.ljust(left) + "".join(cell.rjust(width) for cell in row) for name, row in rows]
-    shown = {name: value for name, value in settings.items() if name not in UNPRINTED}
-    lines.insert(0, _described(shown))
-    if trained := settings.get("trained_people"):
-        lines.append(f"NOT A TEST SCORE: the model trained on {trained} of these people.")
+    lines.insert(0, _wrapped(", ".join(setting_phrases(settings))))
+    if warning := trained_warning(settings):
+        lines.append(f"{warning}.")
+    lines += [_wrapped(f"{name}: {how}") for name, how in reranker_phrases(settings).items()]
+    return "\n".join(lines)
+
+
+def trained_warning(settings: Mapping[str, Any]) -> str | None:
+    """What must stand beside a score of people whom the model trained on."""
+    trained = settings.get("trained_people")
+    return f"NOT A TEST SCORE: the model trained on {trained} of these people" if trained else None
+
+
+def setting_phrases(settings: Mapping[str, Any]) -> list[str]:
+    """``name=value`` for each setting that a reader of the scores needs, re-rankers aside."""
+    return _phrases({name: value for name, value in settings.items() if name not in UNPRINTED})
+
+
+def reranker_phrases(settings: Mapping[str, Any]) -> dict[str, str]:
+    """How each re-ranker ran, by the name of its row."""
+    phrases = {}
     for label, rerank in named_rows(settings, None, *_rerankers(settings)).items():
         if "cameras" in rerank:
             trials = rerank.get("chosen") or [{}]
             chosen = {name: [trial.get(name) for trial in trials] for name in trials[0]}
             used = {"cameras": rerank["cameras"], **rerank["options"], **chosen}
-            lines.append(_described(used, f"{label}: "))
-    return "\n".join(lines)
+            phrases[label] = ", ".join(_phrases(used))
+    return phrases
 
 
 def _rerankers(settings: Mapping[str, Any]) -> list[Any]:
     return [settings.get("rerank") or {"name": "re-ranked"}, *settings.get("also_rerank", ())]
 
 
-def _described(settings: Mapping[str, Any], prefix: str = "") -> str:
-    parts = [f"{name}={_brief(value)}" for name, value in settings.items() if value is not None]
-    return textwrap.fill(
-        prefix + ", ".join(parts), 100, subsequent_indent="  ", break_long_words=False
-    )
+def _phrases(settings: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={_brief(value)}" for name, value in settings.items() if value is not None]
+
+
+def _wrapped(line: str) -> str:
+    return textwrap.fill(line, 100, subsequent_indent="  ", break_long_words=False)
 
 
 def _brief(value: Any) -> str:
     """A per-trial list as its one value, or as its range."""
     if not isinstance(value, list) or not value:
         return f"{value:.3g}" if isinstance(value, float) else str(value)
-    if all(isinstance(item, list) for item in value):  # One value for each side, in each trial.
+    if all(isinstance(item, list) for item in value):  # A (query, gallery) pair per trial.
         return "/".join(dict.fromkeys(_brief(list(side)) for side in zip(*value, strict=False)))
     distinct: Iterable[Any] = value
     separator = "/"

@@ -19,11 +19,11 @@ from vireid.metrics import Scores
 
 __all__ = ["Spread", "Summary", "summarize"]
 
-MUST_AGREE = (
-    *("dataset", "mode", "shots", "convention", "variant", "query"),
-    *("rule", "use_cameras", "trials", "flip", "parts", "rerank", "also_rerank"),
-    "trained_people",
+PROTOCOL = (
+    *("dataset", "mode", "shots", "query", "variant", "convention"),
+    *("rule", "use_cameras", "trials"),
 )
+MUST_AGREE = (*PROTOCOL, "flip", "parts", "rerank", "also_rerank", "trained_people")
 
 
 class Spread(NamedTuple):
@@ -38,8 +38,12 @@ class Spread(NamedTuple):
     deviation: float | None
 
     def __str__(self) -> str:
-        spread = "" if self.deviation is None else f" ± {100 * self.deviation:.1f}"
-        return f"{100 * self.mean:.1f}{spread}"
+        return per_cent(self)
+
+
+def per_cent(spread: Spread, decimals: int = 1) -> str:
+    """``75.0 ± 7.1``, or the mean alone for a single run."""
+    return " ± ".join(f"{100 * value:.{decimals}f}" for value in spread if value is not None)
 
 
 @dataclass(frozen=True)
