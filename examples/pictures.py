@@ -1,4 +1,4 @@
-"""Draw ranked lists, CMC curves, distance histograms and activation heat maps."""
+"""Draw ranked lists, CMC curves, distance histograms, a t-SNE map and activation heat maps."""
 
 import argparse
 from pathlib import Path
@@ -11,7 +11,7 @@ from vireid.data import load_image, normalize
 from vireid.embedding import load_embedder
 from vireid.evaluation import choose_protocol, score
 from vireid.features import load_features
-from vireid.plots import plot_activations, plot_cmc, plot_distances, plot_ranking
+from vireid.plots import plot_activations, plot_cmc, plot_distances, plot_ranking, plot_tsne
 from vireid.rerank import hhcr
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -25,7 +25,8 @@ flags.output.mkdir(parents=True, exist_ok=True)
 features = load_features(flags.features)
 protocol = choose_protocol(features)
 report = score(features, protocol, rerank=["hhcr", "hhcr_published"])
-plot_cmc(report.rows).savefig(flags.output / "cmc.png")
+plot_cmc(report).savefig(flags.output / "cmc.png")
+plot_tsne(features).savefig(flags.output / "tsne.png")
 
 query, gallery = (features[rows] for rows in next(protocol.trials()))
 distances = {
@@ -46,4 +47,4 @@ pixels = np.stack(
 images = normalize(torch.from_numpy(pixels).permute(0, 3, 1, 2))
 maps = embedder.model.maps(images, torch.from_numpy(shown.modalities == "infrared"))
 plot_activations(pixels, maps).savefig(flags.output / "activations.png")
-print(f"Four pictures are in {flags.output}")
+print(f"Five pictures are in {flags.output}")

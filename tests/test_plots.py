@@ -1,17 +1,21 @@
 import io
 import sys
 from dataclasses import replace
+from functools import partial
 
 import matplotlib
 import numpy as np
 import pytest
 import torch
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
 from PIL import Image
 
 from tests.metrics.oracle import CONTAINERS
+from vireid.evaluation import score
 from vireid.features import FeatureSet, load_features
 from vireid.metrics import evaluate
-from vireid.plots import plot_activations, plot_cmc, plot_distances, plot_ranking
+from vireid.plots import plot_activations, plot_cmc, plot_distances, plot_ranking, plot_tsne
 
 AWKWARD = r"_$\notmaths$"
 
@@ -157,3 +161,152 @@ def test_tokens_that_fit_no_grid_are_refused():
         plot_activations([tall, wide], torch.rand(2, 33, 4))
     with pytest.raises(ValueError, match="grid must have at most 33"):
         plot_activations([tall], torch.rand(1, 33, 4), grid=(9, 4))
+
+
+def crowd(people=12, images=3):
+    """Well separated people, named "_$0$" and so on, with ``images`` in each modality."""
+    numbers = np.arange(people).repeat(2 * images)
+    features = np.eye(people)[numbers] + np.random.default_rng(0).normal(0, 0.05, (len(numbers), 1))
+    modalities = ["visible", "infrared"] * (people * images)
+    return FeatureSet(features, [f"_${number}$" for number in numbers], modalities=modalities)
+
+
+def legend(axes):
+    return [text.get_text() for text in axes.get_legend().get_texts()]
+
+
+def points(axes):
+    return np.concatenate([dots.get_offsets() for dots in axes.collections])
+
+
+@pytest.fixture(params=["cmc", "distances", "ranking", "activations", "tsne"])
+def draw(request, items):
+    return {
+        "cmc": partial(plot_cmc, evaluate([[2, 1]], [1], [1, 2])),
+        "distances": partial(plot_distances, [[2.0, 1.0]], [1], [1, 2]),
+        "ranking": partial(plot_ranking, items[:1], items[1:], [[1, 2, 3]]),
+        "activations": partial(plot_activations, items.paths[:1], torch.rand(1, 2, 3, 3)),
+        "tsne": partial(plot_tsne, crowd(2)),
+    }[request.param]
+
+
+def saved(figure, kind):
+    figure.savefig(file := io.BytesIO(), format=kind, dpi=30)
+    return file.getvalue()
+
+
+def test_no_type_3_font_is_embedded_and_no_setting_changes(draw):
+    with matplotlib.rc_context({"pdf.fonttype": 3, "ps.fonttype": 3}):
+        figure = draw()
+        pdf, eps = saved(figure, "pdf"), saved(figure, "eps")
+        assert b"/FontFile2" in pdf and b"/Type3" not in pdf
+        assert b"/FontType 42" in eps and b"/FontType 3" not in eps
+        assert matplotlib.rcParams["pdf.fonttype"] == matplotlib.rcParams["ps.fonttype"] == 3
+
+
+def test_a_plot_goes_into_the_callers_axes_whose_figure_loses_type_3(draw):
+    figure = Figure()
+    left, right = figure.subfigures(1, 2)[0].subplots(1, 2)
+    assert draw(ax=right) is figure
+    assert (figure.axes, left.has_data(), right.has_data()) == ([left, right], False, True)
+    assert b"/Type3" not in saved(figure, "pdf")
+    with pytest.raises(TypeError, match="ax must be a matplotlib Axes"):
+        draw(ax=figure)
+
+
+def test_a_page_of_a_longer_pdf_is_written_for_that_files_fonts():
+    figure, files = plot_distances([[1.0]], [1], [1]), (io.BytesIO(), io.BytesIO())
+    for file, save in zip(files, (figure.savefig, partial(Figure.savefig, figure)), strict=True):
+        with PdfPages(file, metadata={"CreationDate": None}) as pages:
+            save(pages, format="pdf")
+    assert files[0].getvalue() == files[1].getvalue()
+
+
+def test_panels_take_the_given_axes_or_the_place_of_one():
+    draw = partial(plot_distances, {"a": [[1.0]], "b": [[2.0]]}, [1], [1])
+    figure = Figure()
+    row = figure.subplots(1, 3)
+    place = row[2].get_position()
+    draw(ax=row[:2])
+    draw(ax=row[2])
+    assert [axes.get_title() for axes in figure.axes] == ["a", "b", "a", "b"]
+    first, second = (axes.get_position() for axes in figure.axes[2:])
+    assert (first.x0, second.x1) == pytest.approx((place.x0, place.x1))
+    draw(ax=(free := figure.add_axes((0, 0, 1, 1))))
+    assert [axes.get_title() for axes in free.child_axes] == ["a", "b"]
+    with pytest.raises(ValueError, match=r"one per panel \(2\); got 3"):
+        draw(ax=row)
+
+
+def test_a_report_gives_a_curve_for_each_row_beside_the_callers_own():
+    report = score(crowd(), rerank="gnn")
+    leaked = replace(report, reranked=None, settings={"trained_people": 2})
+    axes = Figure().subplots()
+    axes.plot([1, 2], label="mine")
+    plot_cmc({AWKWARD: report}, ax=axes)
+    plot_cmc(leaked, ax=axes)
+    names = ["mine", f"{AWKWARD}, cosine", f"{AWKWARD}, gnn", "cosine (NOT A TEST SCORE)"]
+    assert [text.split(":")[0] for text in legend(axes)] == names
+    assert len({line.get_marker() for line in axes.lines}) == 4
+    saved(axes.figure, "png")  # It would fail if a name were read as maths.
+
+
+def test_tsne_shows_people_by_colour_and_modalities_by_marker():
+    people = crowd()
+    people = people[(people.modalities == "visible") | (np.arange(len(people)) >= 12)]
+    axes = plot_tsne(people, images=2).axes[0]
+    assert legend(axes)[:2] == ["Visible", "Infrared"]
+    assert set(legend(axes)[2:]) == {f"_${number}$" for number in range(2, 12)}
+    assert not any(text.get_parse_math() for text in axes.get_legend().get_texts())
+    visible, infrared = axes.collections
+    assert len(visible.get_paths()[0]) > len(infrared.get_paths()[0]) == 4  # A closed triangle.
+    colours = np.concatenate([visible.get_facecolors(), infrared.get_facecolors()])
+    assert np.unique(colours, axis=0, return_counts=True)[1].tolist() == [4] * 10
+    nearest = np.linalg.norm(points(axes)[:, None] - points(axes), axis=2).argsort()[:, 1]
+    assert (colours[nearest] == colours).all()
+
+
+def test_tsne_follows_its_seed_alone():
+    np.random.seed(0)
+    first, again, other = (points(plot_tsne(crowd(3), seed=seed).axes[0]) for seed in (1, 1, 2))
+    assert np.array_equal(first, again) and not np.allclose(first, other)
+    assert np.random.random() == np.random.RandomState(0).random()
+
+
+def test_tsne_panels_give_a_person_the_colour_of_the_legend():
+    people = crowd(3)
+    figure = plot_tsne({"a": people, AWKWARD: people[::-1]}, people=["_$2$", "_$0$"])
+    keys = [key.get_color() for key in figure.axes[1].get_legend().legend_handles[2:]]
+    assert legend(figure.axes[1])[2:] == ["_$2$", "_$0$"]
+    assert np.allclose([axes.collections[0].get_facecolors()[-1] for axes in figure.axes], keys)
+    saved(figure, "png")
+
+
+def test_tsne_of_a_collapsed_model_and_of_many_people():
+    collapsed = replace(crowd(21, 1), features=np.ones((42, 4)))
+    axes = plot_tsne(collapsed, people=99).axes[0]
+    assert np.isfinite(points(axes)).all() and legend(axes) == ["Visible", "Infrared"]
+    assert len(np.unique(axes.collections[0].get_facecolors(), axis=0)) == 21
+
+
+@pytest.mark.parametrize(
+    ("features", "options", "message"),
+    [
+        (np.eye(3), {}, "needs a FeatureSet"),
+        (replace(crowd(), modalities=None), {}, "needs modalities"),
+        (crowd(), {"people": ["nobody"]}, "people must be.*nobody"),
+        (crowd(), {"people": 0}, "people must be at least 1"),
+        (crowd(), {"images": 0}, "images must be at least 1"),
+        (crowd()[:1], {}, "at least two images"),
+        (replace(crowd(1), features=np.eye(6) * [1, 1, 1, 0, 1, 1]), {}, "row 3"),
+    ],
+)
+def test_bad_input_to_tsne_is_named(features, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        plot_tsne(features, **options)
+
+
+def test_a_missing_scikit_learn_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn.manifold", None)
+    with pytest.raises(ImportError, match=r"pip install .*plot"):
+        plot_tsne(crowd())

@@ -1,7 +1,6 @@
 """CMC curves and distance histograms."""
 
-from collections.abc import Mapping
-from itertools import cycle
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,53 +9,67 @@ import torch
 from vireid._arrays import Array, as_matrix
 from vireid._cosine import row_blocks
 from vireid._labels import shared_codes
+from vireid.evaluation import Report
+from vireid.evaluation._report import trained_warning
 from vireid.metrics import Scores
-from vireid.plots._style import LITERAL, RIGHT, WRONG, new_figure, titled
+from vireid.plots._figures import finished_figure, panel_axes
+from vireid.plots._style import LITERAL, WRONG, literal_legend, titled
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 __all__ = ["plot_cmc", "plot_distances"]
 
 BINS = 60
+MARKERS, LINES = "os^Dv", ("-", "--", "-.", ":")
+CURVE_ID = "vireid-cmc-"
+PALE_RIGHT, GRID = "#80c49e", "0.9"  # Opaque, since EPS has no transparency.
 
 
-def plot_cmc(scores: Scores | Mapping[str, Scores]) -> "Figure":
+def plot_cmc(
+    scores: Scores | Report | Mapping[str, Scores | Report], *, ax: "Axes | None" = None
+) -> "Figure":
     """CMC curves, told apart by marker and line as well as by colour.
 
     Args:
-        scores: One result, or ``{name: result}``.
+        scores: One result, or ``{name: result}``. A report gives a curve for each of its rows.
+        ax: Draw here, beside any earlier curves.
 
     Example:
         >>> from vireid.metrics import evaluate
         >>> scores = evaluate([[0.5, 0.1, 0.6], [0.4, 0.3, 0.7]], [1, 2], [1, 2, 2])
         >>> plot_cmc({"cosine": scores}).savefig("cmc.png")
     """
-    curves = titled("scores", scores)
-    figure = new_figure(5.5, 4, layout="constrained")
-    axes = figure.subplots()
-    styles = zip(cycle("os^Dv"), cycle(["-", "--", "-.", ":"]))
-    names = []
-    for (name, result), (marker, line) in zip(curves.items(), styles, strict=False):
-        if not isinstance(result, Scores):
-            raise TypeError(f"scores must hold Scores objects, got {type(result).__name__}")
+    curves = list(_named_curves(scores))
+    (axes,) = panel_axes(ax, 1, (5.5, 4))
+    lines = [line for line in axes.lines if str(line.get_gid()).startswith(CURVE_ID)]
+    for index, (name, result) in enumerate(curves, start=len(lines)):
         cmc = 100 * np.array(result.cmc.tolist())
-        every = max(1, len(cmc) // 20)
-        axes.plot(np.arange(len(cmc)) + 1, cmc, marker=marker, ls=line, ms=4, markevery=every)
         figures = f"Rank-1 {cmc[0]:.1f}, mAP {100 * result.mean_ap:.1f}"
-        names.append(f"{name}: {figures}" if name else figures)
+        lines += axes.plot(
+            np.arange(len(cmc)) + 1,
+            cmc,
+            label=f"{name}: {figures}" if name else figures,
+            gid=f"{CURVE_ID}{index}",
+            marker=MARKERS[index % len(MARKERS)],
+            ls=LINES[index % len(LINES)],
+            ms=4,
+            markevery=max(1, len(cmc) // 20),
+        )
     axes.set(xlabel="Rank", ylabel="Queries matched (%)")
     axes.locator_params(axis="x", integer=True, steps=[1, 2, 5, 10])
-    axes.grid(alpha=0.3)
-    # Named afterwards, since a legend drops labels that begin with an underscore.
-    legend = axes.legend(axes.lines, ["curve"] * len(names))
-    for text, name in zip(legend.get_texts(), names, strict=True):
-        text.set(text=name, **LITERAL)
-    return figure
+    axes.grid(color=GRID)
+    literal_legend(axes, lines, fontsize="small")
+    return finished_figure(axes)
 
 
 def plot_distances(
-    distances: Array | Mapping[str, Array], query_ids: Any, gallery_ids: Any
+    distances: Array | Mapping[str, Array],
+    query_ids: Any,
+    gallery_ids: Any,
+    *,
+    ax: "Axes | Sequence[Axes] | None" = None,
 ) -> "Figure":
     """Histograms of same-identity (filled) and different-identity (hatched) distances.
 
@@ -66,22 +79,37 @@ def plot_distances(
         distances: One (Q, G) matrix, or ``{title: matrix}`` for a panel each.
         query_ids: (Q,) numbers or strings.
         gallery_ids: (G,) labels of the same kind.
+        ax: One Axes for each panel, or one whose place the panels take.
 
     Example:
         >>> plot_distances([[0.1, 0.5], [0.7, 0.3]], [1, 2], [1, 2]).savefig("distances.png")
     """
-    panels = titled("distances", distances)
-    figure = new_figure(5 * len(panels), 3.6, layout="constrained")
-    row = figure.subplots(1, len(panels), squeeze=False)[0]
-    for axes, (title, values) in zip(row, panels.items(), strict=True):
-        edges, same, different = _histograms(as_matrix("distances", values), query_ids, gallery_ids)
-        axes.stairs(same, edges, fill=True, color=RIGHT, alpha=0.5, label="Same identity")
+    panels = {
+        title: _histograms(as_matrix("distances", values), query_ids, gallery_ids)
+        for title, values in titled("distances", distances).items()
+    }
+    row = panel_axes(ax, len(panels), (5 * len(panels), 3.6))
+    for axes, (title, (edges, same, different)) in zip(row, panels.items(), strict=True):
+        axes.stairs(same, edges, fill=True, color=PALE_RIGHT, label="Same identity")
         axes.stairs(different, edges, hatch="///", color=WRONG, label="Different identity")
         axes.set(xlabel="Distance", ylabel="Share of pairs (%)")
-        axes.set_title(title, **LITERAL)
-        axes.margins(y=0.25)
-        axes.legend(loc="upper left", ncols=2)
-    return figure
+        if title:
+            axes.set_title(title, **LITERAL)
+        axes.margins(y=0.3)
+        axes.legend(loc="upper left", fontsize="small", framealpha=1)
+    return finished_figure(row[0])
+
+
+def _named_curves(scores: Any) -> Iterator[tuple[str, Scores]]:
+    for name, result in titled("scores", scores).items():
+        if isinstance(result, Scores):
+            yield name, result
+        elif isinstance(result, Report):
+            warning = " (NOT A TEST SCORE)" if trained_warning(result.settings) else ""
+            for row, part in result.rows.items():
+                yield (f"{name}, {row}" if name else row) + warning, part
+        else:
+            raise TypeError(f"scores must hold Scores or Reports, got {type(result).__name__}")
 
 
 def _histograms(matrix: torch.Tensor, query_ids: Any, gallery_ids: Any) -> list[np.ndarray]:

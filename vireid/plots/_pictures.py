@@ -1,6 +1,6 @@
 """Ranked lists and heat maps, drawn over people's images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from vireid._checks import check_choice, check_count
 from vireid._extras import require
 from vireid._labels import camera_codes, judge, shared_codes
 from vireid.features._feature_set import FeatureSet, needed
-from vireid.plots._style import LITERAL, RIGHT, WRONG, new_figure, titled
+from vireid.plots._figures import finished_figure
+from vireid.plots._sheet import ACROSS, Sheet
+from vireid.plots._style import titled
 from vireid.plots._tokens import Size, token_grid
 
 if TYPE_CHECKING:
@@ -22,10 +24,8 @@ if TYPE_CHECKING:
 
 __all__ = ["plot_activations", "plot_ranking"]
 
-# Both pictures are laid out in units of one image's width.
-HEIGHT, ACROSS, DOWN, INCHES = 2.2, 1.16, 2.42, 0.5
 THUMBNAIL = (264, 120)
-DEFAULT_ROWS, MOST_IMAGES = 8, 2000
+DEFAULT_ROWS = 8
 
 
 def plot_ranking(
@@ -36,6 +36,7 @@ def plot_ranking(
     rows: Sequence[int] | None = None,
     k: int = 10,
     rule: str | None = None,
+    ax: "Axes | None" = None,
 ) -> "Figure":
     """Each query beside its nearest gallery images, under one ranking or several.
 
@@ -50,6 +51,7 @@ def plot_ranking(
         rows: The queries to show; by default up to eight, evenly spaced.
         k: Gallery images per query and panel.
         rule: Hide the images that this rule of :func:`~vireid.metrics.evaluate` excludes.
+        ax: Draw every panel in this one Axes.
 
     Example:
         >>> import numpy as np
@@ -71,23 +73,27 @@ def plot_ranking(
     cameras = camera_codes(sides[0].cameras, sides[1].cameras, shape, rule) if rule else ()
     correct, excluded = judge(shown, ids, cameras, rule or "standard")
     lefts = [1.5 + panel * (k * ACROSS + 0.4) for panel in range(len(panels))]
-    figure, axes = _sheet(lefts[-1] + k * ACROSS, len(shown), len(shown) * k * len(panels))
-    _heading(axes, 0.5, "Query")
+    sheet = Sheet(lefts[-1] + k * ACROSS, len(shown), len(shown) * k * len(panels), ax)
+    sheet.heading(0.5, "Query")
     for line, row in enumerate(shown):
-        _draw(axes, _pixels(query_paths[row]), 0, line)
-        _side_label(axes, line, str(query_ids[row]))
+        sheet.image(_pixels(query_paths[row]), 0, line)
+        sheet.side_label(line, str(query_ids[row]))
     for left, (title, values) in zip(lefts, panels.items(), strict=True):
-        _heading(axes, left + k * ACROSS / 2, title)
+        sheet.heading(left + k * ACROSS / 2, title)
         for line, order in enumerate(_orders(values, shape, shown)):
             kept = order if excluded is None else order[~excluded[line, order]]
             for rank, item in enumerate(kept[:k]):
-                _draw(axes, _pixels(gallery_paths[item]), left + rank * ACROSS, line)
-                _verdict(axes, left + rank * ACROSS, line, correct[line, item])
-    return figure
+                sheet.image(_pixels(gallery_paths[item]), left + rank * ACROSS, line)
+                sheet.verdict(left + rank * ACROSS, line, correct[line, item])
+    return finished_figure(sheet.axes)
 
 
 def plot_activations(
-    images: Sequence[Any], maps: Array | Mapping[str, Array], *, grid: Size | None = None
+    images: Collection[Any],
+    maps: Array | Mapping[str, Array],
+    *,
+    grid: Size | None = None,
+    ax: "Axes | None" = None,
 ) -> "Figure":
     r"""Heat maps of where a network responds, over its input images, as in ScRL's Fig. 7.
 
@@ -101,6 +107,7 @@ def plot_activations(
         grid: The ``(rows, columns)`` of the tokens' patches. By default it is worked out from N and
             the images' size, which should then be the size that the network saw. Patches of 4, 8,
             14, 16 and 32 pixels are tried first. Overlapping patches need it given.
+        ax: Draw every row in this one Axes.
 
     Example:
         >>> import torch
@@ -110,17 +117,17 @@ def plot_activations(
         >>> plot_activations(images, tokens).savefig("tokens.png")
     """
     heats = {title: _heat(values, images, grid) for title, values in titled("maps", maps).items()}
-    figure, axes = _sheet(len(images) * ACROSS, 1 + len(heats), len(images) * (1 + len(heats)))
+    sheet = Sheet(len(images) * ACROSS, 1 + len(heats), len(images) * (1 + len(heats)), ax)
     colours = require("matplotlib", "plot").colormaps["inferno"]
     for line, title in enumerate(["Image", *heats]):
-        _side_label(axes, line, title)
+        sheet.side_label(line, title)
     for column, image in enumerate(images):
         pixels = _pixels(image)
-        _draw(axes, pixels, column * ACROSS, 0)
+        sheet.image(pixels, column * ACROSS, 0)
         grey = pixels.mean(axis=2, keepdims=True) / 255
         for line, heat in enumerate(heats.values(), start=1):
-            _draw(axes, 0.5 * grey + 0.5 * colours(heat[column])[..., :3], column * ACROSS, line)
-    return figure
+            sheet.image(0.5 * grey + 0.5 * colours(heat[column])[..., :3], column * ACROSS, line)
+    return finished_figure(sheet.axes)
 
 
 def _rows_to_show(rows: Any, queries: int) -> np.ndarray:
@@ -143,7 +150,7 @@ def _orders(distances: Array, shape: tuple[int, int], rows: np.ndarray) -> np.nd
     return shown.argsort(axis=1, kind="stable")
 
 
-def _heat(maps: Any, images: Sequence[Any], grid: Size | None) -> np.ndarray:
+def _heat(maps: Any, images: Collection[Any], grid: Size | None) -> np.ndarray:
     shape, count = tuple(maps.shape) if isinstance(maps, Tensor) else np.shape(maps), len(images)
     if len(shape) not in (3, 4) or shape[0] != count:
         raise ValueError(
@@ -160,7 +167,7 @@ def _heat(maps: Any, images: Sequence[Any], grid: Size | None) -> np.ndarray:
     if not heat.isfinite().all():
         raise ValueError("maps must be finite, got NaN or infinity")
     heat = heat - heat.amin(dim=(2, 3), keepdim=True)
-    heat = (heat / heat.amax(dim=(2, 3), keepdim=True)).nan_to_num()  # A level map stays dark.
+    heat = (heat / heat.amax(dim=(2, 3), keepdim=True)).nan_to_num()  # A constant map is 0 / 0.
     return torch.nn.functional.interpolate(heat, THUMBNAIL, mode="bilinear")[:, 0].numpy()
 
 
@@ -169,39 +176,3 @@ def _pixels(image: Any, size: Size | None = THUMBNAIL) -> np.ndarray:
     from vireid.data.images import load_image
 
     return load_image(as_picture(image), size)
-
-
-def _sheet(width: float, lines: int, images: int) -> tuple["Figure", "Axes"]:
-    if images > MOST_IMAGES:
-        raise ValueError(f"one picture can show at most {MOST_IMAGES} images, got {images}")
-    left, top, bottom = -0.55, -0.6, lines * DOWN
-    figure = new_figure((width - left) * INCHES, (bottom - top) * INCHES)
-    axes = figure.add_axes((0, 0, 1, 1), xlim=(left, width), ylim=(bottom, top), autoscale_on=False)
-    axes.set_axis_off()
-    return figure, axes
-
-
-def _draw(axes: "Axes", pixels: np.ndarray, left: float, line: int) -> None:
-    axes.imshow(pixels, origin="upper", extent=(left, left + 1, line * DOWN + HEIGHT, line * DOWN))
-
-
-def _verdict(axes: "Axes", left: float, line: int, is_right: bool) -> None:
-    colour, border, mark = (RIGHT, "-", "✓") if is_right else (WRONG, (0, (2, 1.2)), "✗")
-    corner = left, line * DOWN
-    rectangle = require("matplotlib.patches", "plot").Rectangle
-    axes.add_artist(rectangle(corner, 1, HEIGHT, fill=False, ec=colour, ls=border, lw=2.5))
-    # The tick is light on dark and the cross dark on light, which shows at any size.
-    ink, paper = ("white", colour) if is_right else (colour, "white")
-    badge = {"boxstyle": "circle,pad=0.1", "fc": paper, "ec": colour}
-    style = {"family": "DejaVu Sans", "size": 8, "ha": "center", "va": "center", **LITERAL}
-    axes.text(left + 0.8, line * DOWN + HEIGHT - 0.2, mark, color=ink, bbox=badge, **style)
-
-
-def _heading(axes: "Axes", centre: float, text: str) -> None:
-    axes.text(centre, -0.18, text, ha="center", va="bottom", size=10, **LITERAL)
-
-
-def _side_label(axes: "Axes", line: int, text: str) -> None:
-    size = min(9, 135 / max(len(text), 1))  # A long name shrinks to its image's height.
-    middle = line * DOWN + HEIGHT / 2
-    axes.text(-0.25, middle, text, ha="center", va="center", rotation=90, size=size, **LITERAL)

@@ -1,20 +1,23 @@
 """What the pictures share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from vireid._extras import require
-
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.axes import Axes
 
 RIGHT, WRONG = "#00893e", "#d1202b"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text is never maths.
 
 
-def new_figure(width: float, height: float, **options: Any) -> "Figure":
-    """A figure that pyplot knows nothing of."""
-    return require("matplotlib.figure", "plot").Figure((width, height), dpi=120, **options)
+def literal_legend(axes: "Axes", ours: Sequence[Any], **options: Any) -> None:
+    """A legend of what the caller has labelled in ``axes``, and then of ``ours``, as plain text."""
+    theirs = [handle for handle in axes.get_legend_handles_labels()[0] if handle not in ours]
+    # Ours are named afterwards, since a legend drops labels that begin with an underscore.
+    labels = [str(handle.get_label()) for handle in theirs] + ["unnamed"] * len(ours)
+    legend = axes.legend([*theirs, *ours], labels, framealpha=1, **options)
+    for text, handle in zip(legend.get_texts()[len(theirs) :], ours, strict=True):
+        text.set(text=handle.get_label(), **LITERAL)
 
 
 def titled(name: str, values: Any) -> dict[str, Any]:
