@@ -36,7 +36,7 @@ PUBLIC = {
     "embedding": "Embedder load_embedder",
     "evaluation": """
         Report Spread Summary choose_protocol load_report load_reports save_reports score
-        summarize
+        summarize ResultsTable results_table
     """,
     "export": "export_onnx export_safetensors",
     "features": "FeatureSet load_features",
@@ -50,7 +50,7 @@ PUBLIC = {
         backbone_defaults call_two_streams load_agw
     """,
     "modules": "AFE ISR SFP AFEOutput BNNeck CrossAttention GeM",
-    "plots": "plot_activations plot_cmc plot_distances plot_ranking",
+    "plots": "plot_activations plot_cmc plot_distances plot_ranking plot_tsne",
     "protocols": "BENCHMARKS Benchmark Protocol cross_modal_protocol llcm_protocol sysu_protocol",
     "rerank": """
         RERANKERS HHCRSettings HHCRTrial TopK PreparedGallery aim alpha_qe

@@ -85,6 +85,8 @@ def test_what_hhcr_chose_may_differ_but_the_protocol_may_not():
         summarize([reports[0], score(people("vcm"))])
     with pytest.raises(ValueError, match="agree on query"):
         summarize([run(query="visible"), run(query="infrared")])
+    with pytest.raises(ValueError, match="one method"):
+        summarize(run(training={"model": "scrl", "ablation": name}) for name in (None, "sfp"))
     with pytest.raises(ValueError, match="at least one"):
         summarize([])
 

@@ -66,7 +66,7 @@ def test_the_journey_from_own_pictures_to_an_exported_model(run_script, tmp_path
     assert set(load_features("gallery.npz").identities) == set(map(str, range(2, 13)))
     run_script("evaluate", "run", "--features", "features.npz")
     run_script("pictures", "run", "features.npz")
-    assert len([Image.open(path).verify() for path in Path("pictures").iterdir()]) == 4
+    assert len([Image.open(path).verify() for path in Path("pictures").iterdir()]) == 5
     assert float(run_script("export", "run", picture).split()[-1]) < 1e-4
 
 

@@ -265,9 +265,9 @@ def test_regdb_trains_one_model_per_split(tmp_path, capsys):
 def test_the_ablation_prints_table_5(tmp_path, capsys):
     output = ["--output", str(tmp_path / "table"), "--seeds", "0", "1", "--alone", "shape"]
     ablation.main([*flags_for(tmp_path), *output])
-    rows = capsys.readouterr().out.splitlines()[-4:]
-    assert [row.split()[0] for row in rows] == ["Baseline", "+SFP", "+ISR", "+AFE"]
-    assert [row.count("±") for row in rows] == [3, 4, 4, 4]
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("| ")][2:]
+    assert [row.count("±") for row in rows] == [3] * 7
+    assert ["alone" in row for row in rows] == [False] + [False, True] * 3
     assert Run.open(tmp_path / "table/sfp-isr-seed1").load_model().afe is None
 
 

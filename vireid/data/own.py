@@ -65,7 +65,6 @@ def read_folder(
     for (folder, names), at in zip(found.items(), read_layout(tree.root, list(found)), strict=True):
         labels = _label(at.identity), at.modality, at.camera and _label(at.camera)
         stated += [(tree.record(folder, [name], *labels), at.part) for name in names]
-    _refuse_shared_maps(stated)
     return _split(tree, tree.root, stated, test_fraction, seed)
 
 
@@ -136,8 +135,6 @@ def read_csv(
         elif listed:
             unmapped[image] = line
         stated.append((record, part_of(row["split"])))
-    if not listed:
-        _refuse_shared_maps(stated)
     dataset = _split(tree, table, stated, test_fraction, seed)
     if lines := [unmapped[r.paths[0]] for r in dataset.train if r.paths[0] in unmapped]:
         message = f"{table}, line {some(sorted(lines))}: a training image's shape cell is empty."
@@ -165,17 +162,6 @@ def _mirrored_folder(home: Path, images: list[Path], shapes: Path) -> Path:
     common = Path(os.path.commonpath({image.parent for image in images}))
     mirrors_home = common.is_relative_to(home) and (shapes / common.relative_to(home)).is_dir()
     return home if mirrors_home else common
-
-
-def _refuse_shared_maps(stated: Stated) -> None:
-    owners: dict[Path, Path] = {}
-    for record, _ in stated:
-        for image, shape in zip(record.paths, record.shape_paths, strict=False):
-            if owners.setdefault(shape, image) != image and shape.exists():
-                raise ValueError(
-                    f"{shape} could be the shape map of {owners[shape]} or of {image}; "
-                    f"name each map after its whole file, as in {image.name}.png"
-                )
 
 
 def _split(tree: Tree, root: Path, stated: Stated, fraction: float | None, seed: int) -> Dataset:

@@ -153,7 +153,7 @@ def _run_trials(
     reranked: list[list[Scores]] = [[] for _ in chosen]
     shared = [(protocol.query, *protocol.galleries)]
     for rows in protocol.trials() if protocol.transposed else shared:
-        query, *galleries = (_unit_features(feature_set, part, device) for part in rows)
+        query, *galleries = (unit_features(feature_set, part, device) for part in rows)
         for gallery, part in zip(galleries, rows[1:], strict=True):
             blocks = row_blocks(len(query), len(gallery), BLOCK_ELEMENTS)
             # Negating, unlike subtracting from 1, rounds no two similarities into a tie.
@@ -166,7 +166,7 @@ def _run_trials(
     return plain, reranked
 
 
-def _unit_features(feature_set: FeatureSet, rows: np.ndarray, device: Any) -> Tensor:
+def unit_features(feature_set: FeatureSet, rows: np.ndarray, device: Any) -> Tensor:
     features = feature_set.features[rows]
     try:
         return unit_rows("features", as_matrix("features", features).to(device))

@@ -119,6 +119,7 @@ def summarize(reports: Iterable[Report]) -> Summary:
         elif name in MUST_AGREE:
             raise ValueError(f"reports must agree on {name}, got {first!r} and {different[0]!r}")
     _check_models_differ(settings)
+    _check_one_method(settings)
     reranked = [report.reranked for report in reports if report.reranked is not None]
     return Summary(
         _spreads([report.plain for report in reports]),
@@ -146,6 +147,13 @@ def _check_models_differ(settings: list[dict[str, Any]]) -> None:
             "reports score one model twice, or on several splits, whose test sets hold people that "
             "it was trained on; train one model per seed and split"
         )
+
+
+def _check_one_method(settings: list[dict[str, Any]]) -> None:
+    recipes = [one["training"] for one in settings if "model" in (one.get("training") or {})]
+    for name in ("model", "backbone", "ablation"):
+        if len(values := {str(recipe.get(name)) for recipe in recipes}) > 1:
+            raise ValueError(f"reports must be runs of one method, got {name} {sorted(values)}")
 
 
 def _spreads(runs: Sequence[Scores]) -> dict[str, Spread]:

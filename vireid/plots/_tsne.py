@@ -9,7 +9,7 @@ import numpy as np
 from vireid._arrays import as_labels
 from vireid._checks import check_count
 from vireid._extras import require
-from vireid.evaluation._score import _unit_features
+from vireid.evaluation._score import unit_features
 from vireid.features._feature_set import FeatureSet, needed
 from vireid.plots._figures import finished_figure, panel_axes
 from vireid.plots._style import LITERAL, literal_legend, titled
@@ -105,7 +105,7 @@ def _sample(items: FeatureSet, people: list[Any], images: int, seed: int) -> Fea
     rows = np.sort(np.concatenate([random.permutation(group)[:images] for group in groups]))
     if len(rows) < 2:
         raise ValueError(f"features must hold at least two images to show, got {len(rows)}")
-    unit = _unit_features(items, rows, "cpu")
+    unit = unit_features(items, rows, "cpu")
     return FeatureSet(unit, items.identities[rows], modalities=items.modalities[rows])
 
 
