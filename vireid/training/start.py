@@ -1,41 +1,32 @@
-"""Starting or resuming a run: what may change, whom it trains on, and what is checked first."""
+"""Starting or resuming a run: its folder, whom it trains on, and what is checked first."""
 
-import math
 import time
 import uuid
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from vireid._checks import check_count
 from vireid._distributed import current_world
 from vireid._files import StrPath
 from vireid.data import Dataset, read_dataset
-from vireid.data._split import DEFAULT_TEST_FRACTION, choose_validation
+from vireid.data._split import choose_validation
 from vireid.data._tree import some
 from vireid.data.dataset import hold_out, resplit
 from vireid.data.records import class_labels, paired_people
 from vireid.data.training_set import TrainingSet
-from vireid.models import backbone_defaults
+from vireid.training._recipe import PLACES, Defaults, Recipe, choices, new_recipe, resumed_recipe
 from vireid.training.run import CHECKPOINT, Run, check_builder, writing
 from vireid.training.settings import Builder, RunSettings
 from vireid.training.stored import read_stored
-
-Recipe = dict[str, Any]
-PLACES = ("root", "shapes")
-FREE_ON_RESUME = (*PLACES, "epochs", "compile", "cache_gb")
-DESCRIBE_THE_MODEL = ("backbone", "ablation", "wrt")
-LEAST = {"epochs": 1, "steps_per_epoch": 1, "identities": 2, "warmup": 0, "seed": 0}
 
 
 @contextmanager
 def start_run(
     folder: StrPath | None,
     given: Mapping[str, Any],
-    defaults: Callable[[Recipe], Recipe] = dict,
+    defaults: Defaults = dict,
     *,
     resume: bool = False,
     builder: Builder | None = None,
@@ -71,12 +62,7 @@ def start_run(
     world = current_world()
     if folder is None and (resume or world.size > 1):
         raise ValueError("resuming, or training in several processes, needs the run's folder")
-    chosen = {name: value for name, value in given.items() if value is not None}
-    chosen |= {n: str(Path(chosen[n]).expanduser().absolute()) for n in chosen.keys() & PLACES}
-    if chosen.get("weights", "none") != "none" and Path(chosen["weights"]).exists():
-        chosen["weights"] = str(Path(chosen["weights"]).absolute())
-    if not 0 <= chosen.get("cache_gb", 0) < math.inf:
-        raise ValueError(f"cache_gb must be a number of at least 0, got {chosen['cache_gb']}")
+    chosen = choices(given)
     home = Path(folder or _new_folder(chosen)).expanduser().absolute()
     with ExitStack() as held:
         if resume and (home / CHECKPOINT).exists():
@@ -100,24 +86,12 @@ def _new_folder(recipe: Recipe) -> Path:
 
 
 def _new(
-    chosen: Recipe, defaults: Callable[[Recipe], Recipe], builder: Builder | None
+    chosen: Recipe, defaults: Defaults, builder: Builder | None
 ) -> tuple[RunSettings, Dataset]:
-    if builder and (described := [name for name in DESCRIBE_THE_MODEL if name in chosen]):
-        raise ValueError(f"the builder makes the model, so leave out {described[0]}")
     source = read_stored(chosen["weights"]) if chosen.get("weights", "none") != "none" else None
     if source and not builder:
         check_builder(source.path, source.settings, None)
-    chosen = _inherited(source.settings, chosen) if source else chosen
-    recipe = defaults(chosen) | chosen
-    if not builder and not source:
-        size = None if "image_size" in chosen else recipe.get("image_size")
-        own = backbone_defaults(recipe.get("backbone", "resnet50"), chosen.get("weights"), size)
-        recipe |= own | chosen | {"backbone": own["backbone"]}
-        if recipe["weights"] is None:
-            raise ValueError(
-                f"{own['backbone']} has no weights on the hub: give weights, or 'none'"
-            )
-    recipe = _fitted({"weights": "none"} | recipe, chosen)
+    recipe = new_recipe(chosen, defaults, source.settings if source else None, bool(builder))
     dataset = _read(recipe)
     recipe["test_fraction"] = dataset.settings.get("test_fraction")
     if not dataset.train:
@@ -129,21 +103,8 @@ def _new(
     # It must not be tested on whom its source learnt, or whom its best epoch is chosen on.
     marks = source.settings.training_set.marks_to_inherit if source else []
     marks += TrainingSet.of(dataset.val).marks if dataset.val else []
-    validation = list(class_labels(dataset.val))
-    return RunSettings.of(
-        dataset, recipe=recipe, marks=marks, validation=validation, **options
-    ), dataset
-
-
-def _inherited(source: RunSettings, chosen: Recipe) -> Recipe:
-    """The choices, filled in from the model that is fine-tuned."""
-    taken: Recipe = {"model": source.model, "resample": source.resample}
-    taken["image_size"] = list(source.image_size)
-    if chosen.get("model", source.model) == source.model:
-        taken["ablation"] = source.ablation
-    # A timm model's tag decides its normalisation, so a short name means the source's.
-    keeps_backbone = _agrees("backbone", chosen.get("backbone", source.backbone), source.backbone)
-    return taken | chosen | ({"backbone": source.backbone} if keeps_backbone else {})
+    options |= {"recipe": recipe, "marks": marks, "validation": list(class_labels(dataset.val))}
+    return RunSettings.of(dataset, **options), dataset
 
 
 def _with_validation(dataset: Dataset, fraction: float | None) -> Dataset:
@@ -161,56 +122,17 @@ def _with_validation(dataset: Dataset, fraction: float | None) -> Dataset:
     return dataset
 
 
-def _fitted(recipe: Recipe, chosen: Recipe) -> Recipe:
-    """The recipe, with a warm-up that ends before the rate falls or the run does."""
-    for name, least in LEAST.items():
-        if recipe.get(name) is not None:
-            check_count(name, recipe[name], least)
-    for milestone in recipe.get("milestones") or ():
-        check_count("each of milestones", milestone)
-    if not (recipe.get("warmup") and recipe.get("epochs")):
-        return recipe
-    end = min([recipe["epochs"], *(recipe.get("milestones") or ())])
-    if "warmup" not in chosen and 2 * recipe["warmup"] > end:
-        recipe = recipe | {"warmup": -(-end // 4)}
-        warnings.warn(f"warmup is shortened to {recipe['warmup']}, to fit the run", stacklevel=4)
-    if recipe["warmup"] > end:
-        raise ValueError(
-            f"warmup must be at most {end}, where the run ends or its rate falls, "
-            f"or the full rate is never reached; got {recipe['warmup']}"
-        )
-    return recipe
-
-
 def _read(recipe: Recipe) -> Dataset:
     options = {name: recipe.get(name) for name in (*PLACES, "split", "test_fraction")}
     return read_dataset(recipe.get("dataset", "synthetic"), **options)
 
 
-def _resumed(run: Run, chosen: Recipe, defaults: Callable[[Recipe], Recipe]) -> tuple[Run, Dataset]:
-    old = run.settings
-    version_1 = {"test_fraction": DEFAULT_TEST_FRACTION, "began_as_version_1": True}
-    recipe = (
-        defaults(old.recipe) | old.recipe | (version_1 if old.training_set.is_version_1 else {})
-    )
-    for name in sorted(chosen.keys() - FREE_ON_RESUME):
-        stored = (
-            getattr(old, name) if name in (*DESCRIBE_THE_MODEL, "resample") else recipe.get(name)
-        )
-        if not _agrees(name, chosen[name], stored):
-            raise ValueError(
-                f"the run has {name} {stored}, so it cannot resume with {chosen[name]}"
-            )
-    if run.epoch < chosen.get("epochs", 0) < recipe.get("epochs", 0):
-        _fitted(recipe | chosen, recipe)  # Cut short, it may no longer finish warming up.
-    recipe |= {name: chosen[name] for name in chosen.keys() & FREE_ON_RESUME}
-    if recipe.get("epochs", run.epoch) < run.epoch:
-        raise ValueError(f"epochs is {recipe['epochs']}, but the run has finished {run.epoch}")
+def _resumed(run: Run, chosen: Recipe, defaults: Defaults) -> tuple[Run, Dataset]:
+    old, recipe = run.settings, resumed_recipe(run, chosen, defaults)
     if recipe.get("dataset") == "folder" and recipe.get("test_fraction") is not None:
         # Its people are those that it has been learning, however the folder would split today.
-        dataset = resplit(
-            _read(recipe | {"test_fraction": 1}), {*old.identities, *old.validation}, {}
-        )
+        everyone = _read(recipe | {"test_fraction": 1})
+        dataset = resplit(everyone, {*old.identities, *old.validation}, {})
     else:
         dataset = _read(recipe)
     dataset = hold_out(dataset, set(old.validation))
@@ -222,16 +144,6 @@ def _resumed(run: Run, chosen: Recipe, defaults: Callable[[Recipe], Recipe]) -> 
     marks = {*old.marks, *RunSettings.of(dataset).marks}
     run.settings = replace(old, recipe=recipe, marks=sorted(marks))
     return run, dataset
-
-
-def _agrees(name: str, given: Any, stored: Any) -> bool:
-    if name == "backbone":  # It is stored under its full name.
-        return given.removeprefix("timm/") in (stored, stored.partition(".")[0])
-    if name == "weights" and stored:  # Version 1 stored a file's name as it was typed.
-        return given in (stored, str(Path(stored).absolute())) or stored == str(
-            Path(given).absolute()
-        )
-    return given == stored
 
 
 def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
