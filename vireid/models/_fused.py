@@ -80,7 +80,7 @@ def _sides(stem: Any) -> list[Any]:
 def _fold(conv: nn.Conv2d, norm: nn.BatchNorm2d) -> nn.Conv2d:
     """One convolution that does both, in the layout that runs best."""
     folded = fuse_conv_bn_eval(conv, norm).requires_grad_(False)
-    return folded.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return folded.to(memory_format=torch.channels_last)
 
 
 class FusedStem(nn.Module):
@@ -121,7 +121,7 @@ class FusedBlock(nn.Module):
 
 
 class ConvReLU(nn.Module):
-    """relu(conv(x) + residual), in one kernel where cuDNN has one."""
+    """relu(conv(x) + residual), in one cuDNN kernel for float16."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
@@ -130,8 +130,8 @@ class ConvReLU(nn.Module):
     def forward(self, maps: Tensor, residual: Tensor | None = None) -> Tensor:
         conv = self.conv
         weight, bias = conv.weight, conv.bias
-        # cuDNN does not fuse bfloat16 in every version.
-        is_fusable = torch.version.cuda and maps.dtype != torch.bfloat16
+        # float32 is what the others are checked against, so it keeps to the ordinary operator.
+        is_fusable = torch.version.cuda and maps.dtype == torch.float16
         if is_fusable and torch.backends.cudnn.is_acceptable(maps):
             geometry = (conv.stride, conv.padding, conv.dilation, conv.groups)
             if residual is None:
