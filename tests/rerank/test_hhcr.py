@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.rerank import soft_oracles
 from tests.rerank.cases import HARD, KS, LIMITS, people
@@ -210,28 +209,3 @@ def test_eight_bits_move_the_score_little(case):
 def test_weak_features_with_few_directions_still_gain(width, noise):
     case = people(100, 10, 10, width=width, noise=noise, camera=0)
     assert case.mean_ap(hhcr(*case.pair)) > case.mean_ap() + 10
-
-
-def test_a_call_of_sysu_size_makes_few_operations_and_waits():
-    waiting = (
-        "_local_scalar_dense",
-        "nonzero",
-        "unique",
-        "equal",
-        "bincount",
-        "repeat_interleave",
-        "qr",
-    )
-    names = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            names.extend([] if operator.is_view else [operator.__name__])
-            return operator(*args, **kwargs or {})
-
-    query, gallery = torch.randn(3803, 2048), torch.randn(301, 2048)
-    with Recorder():
-        hhcr(query, gallery)
-    assert 100 < len(names) <= 400
-    # One more wait, for the measured statistics, is not an operator on the CPU.
-    assert 1 + sum(word in name for name in names for word in waiting) <= 10

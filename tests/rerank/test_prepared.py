@@ -4,7 +4,8 @@ import torch
 
 from tests.rerank import soft_oracles
 from tests.rerank.cases import HARD, LIMITS, people
-from vireid.rerank import PreparedGallery
+from vireid.rerank import PreparedGallery, _prepared
+from vireid.rerank._core import blocks
 
 CASE = people(40, 2, 8, noise=1.2)
 
@@ -70,3 +71,10 @@ def test_keeps_its_own_copy():
     before = prepared.distances(CASE.query)
     gallery[:] = 0
     np.testing.assert_array_equal(prepared.distances(CASE.query), before)
+
+
+def test_tiles_of_one_row_count_once_in_the_skew(monkeypatch):
+    rows = torch.nn.functional.normalize(torch.rand(5, 4))
+    _, expected = _prepared._search(rows)
+    monkeypatch.setitem(blocks.BLOCK, "cpu", 4)  # Such a tile is contiguous even when transposed.
+    torch.testing.assert_close(_prepared._search(rows)[1], expected)

@@ -3,13 +3,15 @@ import pytest
 import torch
 
 from vireid._cosine import dot
-from vireid.rerank._core.search import top
+from vireid.rerank._core.search import MOST_SORTED, top
 
 
+@pytest.mark.parametrize("most_sorted", [0, 2**21])
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("levels", [3, 500, 10**6])
 @pytest.mark.parametrize(("width", "k"), [(1, 4), (7, 7), (90, 5), (1003, 12)])
-def test_top_equals_a_stable_sort(width, k, levels, transposed, device):
+def test_top_equals_a_stable_sort(width, k, levels, transposed, most_sorted, device, monkeypatch):
+    monkeypatch.setitem(MOST_SORTED, device.type, most_sorted)
     scores = torch.randint(-levels, levels, (40, width), device=device) / levels
     scores[::2] *= -1  # Gives both signs of zero.
     if transposed:

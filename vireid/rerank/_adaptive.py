@@ -22,18 +22,20 @@ from vireid.rerank._measures import Measures, measure
 from vireid.rerank._settings import HHCRSettings
 from vireid.rerank._sides import Side, Sides, centre, find_edges
 
-ROUNDS, WHITENED_ROUNDS = 4, 3
-# Each round is bolder than the last. These go by even steps from the first round's to the last's.
-LOG_ODDS = -6.7, -3.3  # Of an edge that just reaches its bar.
-LOG_STEP = -1.3, 1.7  # How far an item moves toward its matches.
-SHARPNESS = 25.0  # Log-odds per unit of cosine.
-SAME_CAMERA = 0.15  # The cosine that sharing a camera is worth.
-MOST_TRUST = 6.0  # Beyond this, bolder edges would merge people.
-WHITENING, GAP = 80.0, 3.1  # Its strength, and how fast a gap between the sets raises that.
-TOTAL_SHARE = 0.23  # Of all variance, beside that between matches.
-UNMATCHED = 0.003  # An item whose matches weigh less than this says little about nuisance.
-HUB_SOFTNESS = 0.18  # In cosine.
-ANCHOR = 0.01  # The weight of plain cosine at full evidence.
+ROUNDS = 4  # How often the edges are weighed and each item is moved toward its neighbours.
+WHITENED_ROUNDS = 3  # How many of those, from the first, also whiten the features.
+# Each round is bolder than the last. These two go evenly from their first value to their second.
+LOG_ODDS = -6.7, -3.3  # An edge whose cosine just reaches its bar weighs the sigmoid of this.
+LOG_STEP = -1.3, 1.7  # The log of how far an item moves toward its matches in the other set.
+SHARPNESS = 25.0  # How much an edge's log-odds rise for each unit of cosine above its bar.
+SAME_CAMERA = 0.15  # The cosine taken from an edge within a camera, relative to one between two.
+MOST_TRUST = 6.0  # The most by which trust multiplies an edge's odds; more would merge people.
+WHITENING = 80.0  # The base strength with which directions that vary between matches are shrunk.
+GAP = 3.1  # That strength is multiplied by exp(GAP · the gap in cosine between the two sets).
+TOTAL_SHARE = 0.23  # The weight in whitening of all variance; that between matches weighs 1.
+UNMATCHED = 0.003  # An item whose edges weigh less than this in all counts little in whitening.
+HUB_SOFTNESS = 0.18  # The temperature of the soft maximum that finds items close to many queries.
+ANCHOR = 0.01  # The weight of plain cosine in the score; it grows when few people are queried.
 
 
 class Adaptive:
@@ -59,7 +61,7 @@ def rerank(
     own, across = find_edges(query, gallery, P)
     unbiased = across
     if cameras is not None:
-        # A camera whose mean was left in shows few people, and its own images are the ones to keep.
+        # A camera that kept its mean shows few people, so its edges are right and lose less.
         own, across = (e.past_cameras(cameras, SAME_CAMERA * camera_share) for e in (own, across))
 
     for index in range(ROUNDS):
@@ -73,7 +75,7 @@ def rerank(
         if settings.homogeneous:
             own_odds = log_odds - math.log(1 / data.trust + 1 / MOST_TRUST)
             Z, images = homogeneous(Z, own, weigh(own, s_own, best, 1 - progress, own_odds))
-            w /= across.at_ends(images)  # Forty frames of one person count as one.
+            w /= across.at_ends(images)  # So a person with many images pulls no harder.
         mass = w.sum(dim=1, keepdim=True)
         if settings.heterogeneous:
             Z = heterogeneous(Z, across, w, mass, math.exp(log_step))

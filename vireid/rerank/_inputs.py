@@ -12,7 +12,7 @@ from vireid._checks import check_count
 from vireid._labels import shared_codes
 from vireid._memory import available_bytes
 
-# Asking the system takes longer than a single query does.
+# A result of up to this many bytes is not checked: asking the system takes longer than a query.
 ALWAYS_FITS = 2**26
 
 

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from vireid.rerank._core.edges import Edges
-from vireid.rerank._core.linear import LEAST_VARIANCE, structure
+from vireid.rerank._core.linear import LEAST_VARIANCE, occurrences, structure
 from vireid.rerank._sides import Side
 
-CHANCE = 0.05  # Added to measured shares, which small sets may leave at zero.
-USUAL_TRUST = 0.125  # Where smoothed and plain features count alike.
-ENOUGH_PEOPLE = 60.0  # With this many people queried, evidence is one half.
+CHANCE = 0.05  # Added to both shares in `consistency`, since a small set may leave one at zero.
+USUAL_TRUST = 0.125  # Scales trust; at a trust of 1, smoothed and plain features count alike.
+ENOUGH_PEOPLE = 60.0  # The number of people queried at which `evidence` is one half.
 
 
 class Measures(NamedTuple):
-    trust: float  # That neighbours are one person; about 1 when in doubt.
+    trust: float  # How surely nearest neighbours show one person; about 1 when in doubt.
     evidence: float  # From 0 to 1, by the number of people queried.
     coverage: float  # From 0 to 1, by the share of the gallery that they match.
     gap: float  # How much closer an item's own set comes than the other, in cosine.
@@ -34,13 +34,17 @@ def measure(
     s_across: Tensor,
     best: Tensor,
 ) -> Measures:
-    """An item's match is the j with the highest s_ij − best_j / 2, which passes over hubs."""
+    """Take every measure, from the similarities s along the edges and each item's best one.
+
+    An item's match is the j in the other set with the highest s_ij − best_j / 2. The second term
+    marks down hubs: items that are close to everything.
+    """
     match = across.best(s_across.sub(across.at_ends(best), alpha=0.5))
     closest, nearest = s_own.max(dim=1, keepdim=True)
     Q, (G, D) = len(query.rows), gallery.rows.shape
     measures = (
         consistency(match, own.ends.gather(1, nearest)),
-        match[:Q, 0].bincount().square().sum(dtype=torch.float32),
+        occurrences(match[:Q, 0], len(match)).square().sum(dtype=torch.float32),
         torch.linalg.vector_norm(P[:Q].mean(dim=0)),
         query.breadth,
         gallery.breadth,

@@ -27,15 +27,18 @@ from vireid.rerank._core.search import Best, Tile, TopK, best_of, tiles_within
 from vireid.rerank._core.tiles import distances
 from vireid.rerank._inputs import check_counts, check_result_fits, matching_rows
 
-NEIGHBOURS, ROUNDS = 32, 3
-ENOUGH_ITEMS = 50.0  # With a gallery of this size, evidence is one half.
-WHITENING, SKEW = 160.0, 1.6  # Its strength, and how fast skew lowers that.
-BAR = 0.38  # The share of the way from an item's look-alikes to a perfect match.
-SHARPNESS = 13.0  # Log-odds per unit of cosine.
-CLEAR, CLARITY = 75.0, 1.3  # The clarity at which an edge at its bar has even odds; its exponent.
-SAME_CAMERA = 0.15  # The cosine that sharing a camera is worth.
-COMPANIONS = 0.3  # The bonus of a sure neighbour of the best match.
-ANCHOR = 0.37  # The weight of plain cosine at full evidence.
+NEIGHBOURS = 32  # The edges of each item.
+ROUNDS = 3  # How often the edges are weighed and each item is moved toward its neighbours.
+ENOUGH_ITEMS = 50.0  # The gallery size at which `evidence`, from 0 to 1, is one half.
+WHITENING = 160.0  # The base strength with which the directions that vary most are shrunk.
+SKEW = 1.6  # That strength is multiplied by exp(−SKEW · the skew of the gallery's cosines).
+BAR = 0.38  # An item's bar lies this share of the way from its edges' mean cosine to 1.
+SHARPNESS = 13.0  # How much an edge's log-odds rise for each unit of cosine above its bar.
+# An edge that just reaches its bar has the odds (clarity / CLEAR) ** CLARITY; see `clarity`.
+CLEAR, CLARITY = 75.0, 1.3
+SAME_CAMERA = 0.15  # The cosine taken from an edge within a camera, relative to one between two.
+COMPANIONS = 0.3  # The most that an item's score gains for being a neighbour of the best match.
+ANCHOR = 0.37  # The weight of plain cosine in the score; it grows when the gallery is small.
 
 
 class PreparedGallery:
@@ -133,7 +136,8 @@ def _prepare(
     """The vectors y that a centred query is multiplied by, the edges and their last weights."""
     P = normalize(X)
     edges, skew = _search(P)
-    W = whitening(P, evidence * structure(float(breadth(P)), *P.shape) * bool(whiten), skew)
+    spread = breadth(P)
+    W = whitening(P, evidence * structure(float(spread), *P.shape) * bool(whiten), skew)
     X = X @ W
     Z = normalize(X)
     if cameras is not None:
@@ -142,11 +146,11 @@ def _prepare(
         s = edges.similarities(Z)
         level = edges.mean(s)
         if index == 0:
-            log_odds = CLARITY * (clarity(s, level, P) / CLEAR).log()
+            log_odds = CLARITY * (clarity(s, level, spread) / CLEAR).log()
         w = edges.weigh(s, level + BAR * (1 - level), SHARPNESS, log_odds)
         if homogeneous:
             Z = normalize(Z + edges.sum(w, Z))
-    return Z @ W.T / X.square().sum(dim=1).mean().clamp_min(1e-6).sqrt(), edges, w
+    return Z @ W.T / X.square().sum(dim=1).mean().clamp_min(LEAST_VARIANCE).sqrt(), edges, w
 
 
 def _search(P: Tensor) -> tuple[Edges, Tensor]:
@@ -154,7 +158,7 @@ def _search(P: Tensor) -> tuple[Edges, Tensor]:
     best, moments = Best(NEIGHBOURS + 1), P.new_zeros(2)
     for tile in tiles_within(P):
         best.add(tile)
-        if tile.values.is_contiguous():  # The others are these tiles transposed.
+        if tile.rows.start <= tile.columns.start:  # The tiles below the diagonal mirror these.
             s = tile.values.nan_to_num(posinf=0)
             squares = s.square()
             copies = 1 if tile.rows == tile.columns else 2
@@ -174,10 +178,10 @@ def whitening(P: Tensor, support: float, skew: Tensor) -> Tensor:
     return damping(P.T @ P * (strength / len(P)))
 
 
-def clarity(s: Tensor, level: Tensor, P: Tensor) -> Tensor:
-    """breadth(P) · mean_i (best_i − l_i) / (1 − l_i), with l_i the mean of i's list.
+def clarity(s: Tensor, level: Tensor, spread: Tensor) -> Tensor:
+    """spread · mean_i (best_i − l_i) / (1 − l_i), for the gallery's breadth and list means l.
 
     It says how far nearest neighbours stand out. In few directions they do so by chance.
     """
     lead = (s.amax(dim=1, keepdim=True) - level) / (1.001 - level)
-    return breadth(P) * lead.mean().clamp_min(0.01)
+    return spread * lead.mean().clamp_min(0.01)

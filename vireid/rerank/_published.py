@@ -14,7 +14,7 @@ from vireid.rerank._core.sparse import Matrix, Sparse
 from vireid.rerank._core.tiles import blend
 from vireid.rerank._settings import KS, HHCRSettings
 
-LAM = 0.3
+LAM = 0.3  # The paper's λ: the weight of the features' cosine, beside the graph's.
 FEWEST, MOST = 4, 64  # The range in which choose_k looks for m.
 
 

@@ -114,7 +114,8 @@ def ca_jaccard(
 
     def visit(tile: Tile) -> None:
         same = cameras[tile.rows, None] == cameras[tile.columns]
-        later = tile.values.clamp_max(2) - 4  # Behind every cosine, and still led by the item.
+        # Shifted below -1, these rank after every cosine, with the item itself first among them.
+        later = tile.values.clamp_max(2) - 4
         searches[0].add(tile._replace(values=tile.values.where(same, later)))
         searches[1].add(tile._replace(values=later.where(same, tile.values)))
 

@@ -8,15 +8,16 @@ from torch import Tensor
 from vireid._cosine import spans
 from vireid.rerank._core.blocks import block_size, normalize_
 from vireid.rerank._core.edges import Edges
-from vireid.rerank._core.linear import breadth, group_means, main_directions, project
+from vireid.rerank._core.linear import Groups, breadth, main_directions, project
 from vireid.rerank._core.search import search_across, search_within, tiles_across
 
-NEIGHBOURS = 32  # Within an item's set, and again in the other.
-# Log-odds that a mean is an offset and not a person: of a set, and of a camera.
-SET_PRIOR, CAMERA_PRIOR = 4.6, 0.9
-ENOUGH_IMAGES = 20.0  # A camera with this many loses at most half of its mean.
-# What those odds gain from a set's relative breadth, and from a better fit.
-BREADTH, FIT = 4.8, 42.0
+NEIGHBOURS = 32  # Each item has this many edges within its own set, and as many to the other.
+# `centre` removes a share of each group's mean, and that share is the sigmoid of a sum of terms.
+SET_PRIOR = 4.6  # The constant term for a whole set: with no other, 99% of its mean is removed.
+CAMERA_PRIOR = 0.9  # The same for one camera's images: 71%.
+BREADTH = 4.8  # The weight of log(this set's breadth / the other's); more breadth, more people.
+FIT = 42.0  # The weight of log(the factor by which removing the mean improves the matches).
+ENOUGH_IMAGES = 20.0  # The number of a camera's images at which its share is halved.
 
 
 class Side:
@@ -66,6 +67,7 @@ def centre(
     if not on:
         return torch.cat([query.rows, gallery.rows]), 1.0
     Q, rows, shares = len(query.rows), [], []
+    camera_count = 0 if cameras is None else int(cameras.max()) + 1
     lead = BREADTH * (query.breadth / gallery.breadth).log()
     priors, members = (SET_PRIOR + lead, SET_PRIOR - lead), (slice(Q), slice(Q, None))
     pairs = (query, gallery), (gallery, query)
@@ -74,11 +76,11 @@ def centre(
     ):
         c = other.mean.lerp(side.mean, _share(fits.mean(dim=0), prior))
         if cameras is not None:
-            means = group_means(side.rows, cameras[span])
+            groups = Groups(cameras[span], camera_count)
+            means = groups.means(side.rows)
             fits = torch.stack([_fit(side.rows - mean, other) for mean in (means, c)], dim=1)
-            sizes = cameras[span].bincount()[cameras[span], None]
-            share = _share(group_means(fits, cameras[span]), CAMERA_PRIOR)
-            shares.append(share / (1 + (ENOUGH_IMAGES / sizes.float()) ** 2))
+            share = _share(groups.means(fits), CAMERA_PRIOR)
+            shares.append(share / (1 + (ENOUGH_IMAGES / groups.sizes.float()) ** 2))
             c = c.lerp(means, shares[-1])
         rows.append(side.rows - c)
     return torch.cat(rows), torch.cat(shares) if shares else 1.0

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vireid._cosine import spans
 
-BLOCK = {"cpu": 2**24, "cuda": 2**28}
+BLOCK = {"cpu": 2**24, "cuda": 2**28}  # The most float32 values in a block: 64 MiB and 1 GiB.
 
 
 def block_size(device: torch.device) -> int:

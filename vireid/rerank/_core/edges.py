@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vireid.rerank._core.sparse import Sparse, pair_dots, pattern
 
-ABSENT = -1e4
+ABSENT = -1e4  # The bias of an edge that only fills up a list: far below any cosine.
 
 
 @dataclass(frozen=True, eq=False)

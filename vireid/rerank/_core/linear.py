@@ -8,8 +8,9 @@ from vireid.rerank._core.sparse import Sparse
 
 # Features wider than WIDEST are worked on in their DIRECTIONS main directions.
 WIDEST, DIRECTIONS = 256, 160
-FEW_DIRECTIONS = 11.0
-LEAST_VARIANCE = 1e-4  # Of unit features. Dividing by less would only magnify rounding.
+FEW_DIRECTIONS = 11.0  # The breadth at which `structure` is halved for being too narrow.
+# The floor on the variance of unit features. Dividing by less would only magnify rounding.
+LEAST_VARIANCE = 1e-4
 
 
 def main_directions(*sets: Tensor) -> Tensor | None:
@@ -25,7 +26,8 @@ def main_directions(*sets: Tensor) -> Tensor | None:
     parts = zip(weights.split([len(rows) for rows in sets]), sets, strict=True)
     first, *others = (dot(part.T, rows.T) for part, rows in parts)
     spanning = sum(others, first)
-    spanning.diagonal().add_(1e-5 * len(sums))  # Or rounding would choose the spare directions.
+    # If the features span fewer directions than are kept, this picks the rest, and not rounding.
+    spanning.diagonal().add_(1e-5 * len(sums))
     return torch.linalg.qr(spanning.T).Q.T
 
 
@@ -64,7 +66,18 @@ def damping(covariance: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor.T, identity, upper=True)
 
 
-def group_means(values: Tensor, groups: Tensor) -> Tensor:
-    """For each row of ``values``, the mean over the rows of its group."""
-    members = Sparse.from_lists(groups[:, None], int(groups.max()) + 1).T
-    return members.with_unit_sums().apply(values.contiguous())[groups]
+def occurrences(codes: Tensor, count: int) -> Tensor:
+    """How often each of ``range(count)`` occurs. ``bincount`` would wait for the device."""
+    return codes.new_zeros(count).index_add_(0, codes, codes.new_ones(1).expand_as(codes))
+
+
+class Groups:
+    """Items that are grouped by their codes, which are below ``count``."""
+
+    def __init__(self, codes: Tensor, count: int) -> None:
+        self.codes, self.sizes = codes, occurrences(codes, count)[codes, None]
+        self._averages = Sparse.from_lists(codes[:, None], count).T.with_unit_sums()
+
+    def means(self, values: Tensor) -> Tensor:
+        """For each row of ``values``, the mean over the rows of its group."""
+        return self._averages.apply(values.contiguous())[self.codes]

@@ -13,6 +13,9 @@ from vireid.rerank._core.blocks import block_size, empty
 
 # Rows shorter than this many times k are quicker to search whole than in groups.
 FEWEST_GROUPED = 16
+# By device, the most scores that are simply sorted. A sort does more arithmetic than a search, but
+# it is one operator, and it settles ties without making the host wait for the device.
+MOST_SORTED = {"cuda": 2**21}
 
 
 class TopK(NamedTuple):
@@ -64,11 +67,15 @@ def merge(lower: Lists, higher: Lists, k: int) -> Lists:
 
 def top(scores: Tensor, k: int) -> Lists:
     """The best ``k`` of each row, or all of it if it is shorter."""
+    if scores.numel() <= MOST_SORTED.get(scores.device.type, 0):
+        # Adding zero turns -0.0 into 0.0, which a radix sort may tell apart.
+        return Lists(*(scores + 0.0).sort(dim=1, descending=True, stable=True)).first(k)
     values, indices = _top_in_any_tie_order(scores, min(k + 1, scores.shape[1]))
     tied = (values[:, 1:] == values[:, :-1]).any(dim=1).nonzero()[:, 0]
     for part in spans(len(tied), block_size(scores.device) // (16 * scores.shape[1])):
         columns = torch.arange(scores.shape[1], device=scores.device)
-        # Integers that order as the floats do, with the column in their low bits.
+        # topk breaks ties at will, so give it integers that never tie. The high half is the score's
+        # bits, flipped if negative so that they order as the scores do; the column lowers the rest.
         bits = (scores[tied[part]] + 0.0).view(torch.int32)
         keys = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - columns
         indices[tied[part]] = keys.topk(indices.shape[1]).indices
@@ -184,7 +191,7 @@ def _tile(left: Tensor, right: Tensor, rows: slice, columns: slice) -> Tile:
 def _gram(items: Tensor) -> Tensor:
     """All similarities among ``items``, for little over half the products."""
     tile = empty(len(items), len(items), items.device)
-    if items.shape[1] <= 256 or not items.is_cpu:  # Copying a product costs as much as making it.
+    if items.shape[1] <= 256 or not items.is_cpu:  # There, mirroring half would save no time.
         return dot(items, items, tile)
     for strip in spans(len(items), 256):
         part = dot(items[strip.start :], items[strip])
