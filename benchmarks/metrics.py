@@ -5,14 +5,15 @@ Run: python benchmarks/metrics.py
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import torch
-from timing import DEVICE, hardware, measure
+from timing import DEVICE, hardware, measure, sized
 
 from vireid.metrics import evaluate
 
-QUERIES = 3803
+QUERIES = sized(3803)
 TARGETS = {301: 4.0, 3010: 1.2}  # Gallery size: the largest acceptable ratio.
 
 
@@ -39,12 +40,11 @@ def cases(size: int) -> Iterator[tuple[str, np.ndarray, tuple[np.ndarray, ...]]]
         yield name, distances.astype(np.float32), labels
 
 
-def main() -> None:
-    print(f"evaluate, SYSU rule; {hardware()}")
+def table(most_cases: int | None = None) -> None:
     line = "{:14}{:22}{:>20}{:>20}{:>7}{:>8}" + ("{:>20}" if DEVICE.type == "cuda" else "")
     print(line.format("size", "case", "numpy.argsort", "evaluate", "ratio", "target", "on the GPU"))
     for size, target in TARGETS.items():
-        for name, distances, labels in cases(size):
+        for name, distances, labels in islice(cases(size), most_cases):
             baseline = measure(partial(np.argsort, distances, axis=1))
             ours = measure(partial(evaluate, distances, *labels, protocol="sysu"))
             cells = [str(baseline), str(ours), f"{ours.median / baseline.median:.2f}", target]
@@ -52,6 +52,11 @@ def main() -> None:
                 on_gpu = torch.from_numpy(distances).to(DEVICE)
                 cells.append(str(measure(partial(evaluate, on_gpu, *labels, protocol="sysu"))))
             print(line.format(f"{QUERIES} × {size}", name, *cells), flush=True)
+
+
+def main() -> None:
+    print(f"evaluate, SYSU rule; {hardware()}")
+    table()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import metrics
 import torch
 from rerank_accuracy import stored_case
 from rerank_baselines import cosine_search, dense_gnn, dense_k_reciprocal
-from timing import DEVICE, Timing, hardware, measure, peak_bytes
+from timing import DEVICE, SMALL, Timing, hardware, measure, peak_bytes, sized
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -34,6 +34,7 @@ Work = Callable[[], object]
 def features(kind: str, identities: int, *sizes: int, width: int = 2048) -> list[Tensor]:
     """One set of images for each size, all of the same people; the first is the queries."""
     torch.manual_seed(0)
+    identities, sizes = sized(identities), tuple(map(sized, sizes))
     if kind == "stored":
         return resampled(sizes, width)
     people, poses = (torch.randn(n, width, device=DEVICE) for n in (identities, 4 * identities))
@@ -51,6 +52,10 @@ def resampled(sizes: tuple[int, ...], width: int) -> list[Tensor]:
     pool = pool @ torch.linalg.qr(torch.randn(width, pool.shape[1], device=DEVICE)).Q.T
     rows = pool[torch.randperm(max(sum(sizes), len(pool)), device=DEVICE)[: sum(sizes)] % len(pool)]
     return list(rows.add_(torch.randn_like(rows), alpha=0.2 / width**0.5).split(sizes))
+
+
+def shape(query: Tensor, gallery: Tensor) -> str:
+    return f"{len(query):,} × {len(gallery):,}"
 
 
 def cost(work: Work) -> tuple[Timing, int]:
@@ -82,20 +87,20 @@ def against_gnn(identities: int, queries: int, items: int, target: str, *kinds: 
     for kind in kinds or [*NOISE, *["stored"] * len(STORED)]:
         pair = features(kind, identities, queries, items)
         goal = target if kind in ("clustered", "stored") else "" if ON_GPU else "1×"
-        name = f"hhcr {queries:,} × {items:,}, {kind}"
+        name = f"hhcr {shape(*pair)}, {kind}"
         report(name, partial(hhcr, *pair), partial(dense_gnn, *pair), goal)
 
 
-def sysu() -> None:
+def sysu(*kinds: str) -> None:
     for items in (301, 3010):
-        against_gnn(96, 3803, items, "1×" if ON_GPU else "3×")
+        against_gnn(96, 3803, items, "1×" if ON_GPU else "3×", *kinds)
 
 
 def trials() -> None:
     for kind in ["clustered", *["stored"] * len(STORED)]:
         query, *galleries = features(kind, 96, 3803, *[301] * 10)
         report(
-            f"hhcr_trials, ten of 3,803 × 301, {kind}",
+            f"hhcr_trials, ten of {shape(query, galleries[0])}, {kind}",
             partial(lambda q, gs: list(hhcr_trials(q, gs)), query, galleries),
             partial(lambda q, gs: [dense_gnn(q, g) for g in gs], query, galleries),
             "2×" if ON_GPU else "6×",
@@ -105,11 +110,11 @@ def trials() -> None:
 def published() -> None:
     pair = features("clustered", 96, 3803, 301)
     ours, theirs = partial(hhcr, *pair, published=True), partial(dense_gnn, *pair)
-    report("hhcr_published 3,803 × 301", ours, theirs, "1×")
+    report(f"hhcr_published {shape(*pair)}", ours, theirs, "1×")
 
 
-def market() -> None:
-    against_gnn(750, 3368, 15913, "2×" if ON_GPU else "8×")
+def market(*kinds: str) -> None:
+    against_gnn(750, 3368, 15913, "2×" if ON_GPU else "8×", *kinds)
 
 
 def large() -> None:
@@ -117,28 +122,28 @@ def large() -> None:
         against_gnn(2000, 10_000, 40_000, "5×", "clustered")
     else:
         pair = features("clustered", 2000, 10_000, 40_000)
-        report("hhcr 10,000 × 40,000, clustered", partial(hhcr, *pair), None, "must fit")
+        report(f"hhcr {shape(*pair)}, clustered", partial(hhcr, *pair), None, "must fit")
 
 
 def reciprocal() -> None:
     pair = features("clustered", 96, 3803, 301)
     ours, theirs = partial(k_reciprocal, *pair), partial(dense_k_reciprocal, *pair)
-    report("k_reciprocal 3,803 × 301", ours, theirs, "5×")
+    report(f"k_reciprocal {shape(*pair)}", ours, theirs, "5×")
 
 
 def topk() -> None:
     pair = features("clustered", 2000, 5000, 45_000)
-    report("hhcr_topk 5,000 × 45,000", partial(hhcr_topk, *pair, 100), None, "under 2 GB")
-    if ON_GPU:
+    report(f"hhcr_topk {shape(*pair)}", partial(hhcr_topk, *pair, 100), None, "under 2 GB")
+    if ON_GPU or SMALL:
         pair = features("clustered", 50_000, 10_000, 1_000_000, width=512)
-        name = "hhcr_topk 10,000 × 1,000,000, width 512"
+        name = f"hhcr_topk {shape(*pair)}, width 512"
         report(name, partial(hhcr_topk, *pair, 100), None, "under 60 s")
 
 
 def single() -> None:
     query, gallery = features("clustered", 5000, 1, 100_000, width=256)
     report(
-        "PreparedGallery, one query in 100,000, width 256",
+        f"PreparedGallery, one query in {len(gallery):,}, width 256",
         partial(PreparedGallery(gallery).topk, query, 10),
         partial(cosine_search, query, normalize(gallery), 10),
         "0.5×",
@@ -148,6 +153,11 @@ def single() -> None:
 ROWS = {
     row.__name__: row for row in (sysu, trials, published, market, large, reciprocal, topk, single)
 }
+
+
+def heading() -> None:
+    print("Width 2,048 unless stated; ratio is baseline time over ours")
+    print(LINE.format("work", "vireid", "memory", "baseline", "memory", "ratio", "target"))
 
 
 def main() -> None:
@@ -161,8 +171,8 @@ def main() -> None:
         STORED.append(torch.as_tensor(stored_case(flags.features).features.features))
     if unknown := set(chosen) - set(names):
         parser.error(f"unknown rows {sorted(unknown)}; choose from {', '.join(names)}")
-    print(f"Width 2,048 unless stated; ratio is baseline time over ours; {hardware()}")
-    print(LINE.format("work", "vireid", "memory", "baseline", "memory", "ratio", "target"))
+    print(hardware())
+    heading()
     for name, row in ROWS.items():
         if name in chosen:
             row()

@@ -1,9 +1,11 @@
 """Timing and reporting shared by the benchmarks."""
 
+import math
 import os
 import platform
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +14,12 @@ from typing import NamedTuple
 import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+SMALL = bool(os.environ.get("VIREID_SMALL_BENCHMARKS"))  # Set by report.py --small.
+
+
+def sized(count: int) -> int:
+    """``count``, or far fewer when the benchmarks are only being tried."""
+    return min(count, 2 * math.isqrt(count)) if SMALL else count
 
 
 class Timing(NamedTuple):
@@ -24,6 +32,7 @@ class Timing(NamedTuple):
 
 def measure(work: Callable[[], object], repeats: int = 5, warm_ups: int = 1) -> Timing:
     """Median seconds of ``work``, and half the range."""
+    repeats, warm_ups = (1, 0) if SMALL else (repeats, warm_ups)
     seconds = []
     for _ in range(warm_ups + repeats):
         start = time.perf_counter()
@@ -36,12 +45,15 @@ def measure(work: Callable[[], object], repeats: int = 5, warm_ups: int = 1) -> 
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    """The most memory that ``work`` adds: on the GPU if there is one, else resident (Linux)."""
+    """The most memory that ``work`` adds: on the GPU, or else resident, which only Linux tells."""
     if DEVICE.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
         return torch.cuda.max_memory_allocated() - before
+    if sys.platform != "linux":
+        work()
+        return 0
     import ctypes
 
     ctypes.CDLL(None).malloc_trim(0)  # Freed pages that the allocator keeps would hide growth.

@@ -12,10 +12,11 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 
 import torch
 from paper_style import PaperTrainer, paper_style
-from timing import DEVICE, hardware, measure, peak_bytes
+from timing import DEVICE, SMALL, hardware, measure, peak_bytes
 
 from vireid.data import IdentitySampler, Loader, Record, augment, read_dataset
 from vireid.embedding import Embedder, load_embedder
@@ -25,10 +26,14 @@ from vireid.modules import ISR
 from vireid.training import Run, RunSettings, Trainer, rate_factor
 
 GPU = DEVICE.type == "cuda"
-SIZE = (384, 144)
+SIZE = (32, 16) if SMALL else (384, 144)
 TRAINED_BACKBONE, TRAINED_SIZE, STEPS = (
     ("resnet50", SIZE, 696) if GPU else ("resnet18", (96, 48), 3)
 )
+if SMALL:
+    TRAINED_SIZE, STEPS = SIZE, 1
+PEOPLE_PER_BATCH = 2 if SMALL else 8
+BATCH = 8 * PEOPLE_PER_BATCH
 WEIGHTS = f"timm/{TRAINED_BACKBONE}.tv_in1k"
 STEPS_PER_LOG = 50
 
@@ -49,9 +54,11 @@ def train_epochs(
     seed: int = 0,
     milestones: Sequence[int] = (),
 ) -> Iterator[int]:
-    """Train on batches of 64, and yield the number of finished epochs after each."""
+    """Train, and yield the number of finished epochs after each."""
     is_cri, has_shapes = settings.model == "cri", settings.model == "scrl"
-    sampler = IdentitySampler(records, 8, 4, steps=steps, replacement=not is_cri, seed=seed)
+    sampler = IdentitySampler(
+        records, PEOPLE_PER_BATCH, 4, steps=steps, replacement=not is_cri, seed=seed
+    )
     loader = Loader(
         records, settings.image_size, resample=settings.resample, shapes=has_shapes, device=DEVICE
     )
@@ -76,7 +83,10 @@ def forget_peak() -> None:
 
 def paper_step(model: str) -> tuple[float, int]:
     trainer = PaperTrainer(RunSettings(list(range(395)), model, TRAINED_BACKBONE).build())
-    images, rows = torch.randn(64, 3, *TRAINED_SIZE, device=DEVICE), torch.arange(64, device=DEVICE)
+    images, rows = (
+        torch.randn(BATCH, 3, *TRAINED_SIZE, device=DEVICE),
+        torch.arange(BATCH, device=DEVICE),
+    )
     step = partial(
         trainer.step, images, rows % 8 > 3, rows // 8, images if model == "scrl" else None
     )
@@ -87,27 +97,33 @@ def paper_step(model: str) -> tuple[float, int]:
     return seconds, torch.cuda.max_memory_reserved() if GPU else 0
 
 
-def our_step(model: str, flags: argparse.Namespace) -> tuple[float, int]:
+def our_step(model: str, flags: argparse.Namespace, steps: int) -> tuple[float, int]:
     """The last of three epochs: loading, augmenting, reading the losses and, on a GPU, saving."""
     records = flags.dataset.train
     settings = settings_for(records, model)
-    trainer, ends = Trainer(settings.build(), compile=GPU), []
+    trainer, ends = Trainer(settings.build(), compile=GPU), [time.perf_counter()]
     with tempfile.TemporaryDirectory() as folder:
         run = Run.create(folder, settings)
-        for epoch in train_epochs(trainer, settings, records, epochs=3, steps=STEPS):
-            if GPU:  # Three steps on the CPU are no epoch to charge a checkpoint to.
+        for epoch in train_epochs(trainer, settings, records, epochs=3, steps=steps):
+            if GPU and steps == STEPS:  # Fewer steps are no epoch to charge a checkpoint to.
                 run.save(trainer, epoch)
             if epoch == 1:
                 forget_peak()
             ends.append(time.perf_counter())
-    return (ends[-1] - ends[-2]) / STEPS, torch.cuda.max_memory_reserved() if GPU else 0
+    first, _, last = (end - start for start, end in pairwise(ends))
+    print(f"  {model}: compiling and filling the cache took {max(0, first - last):.0f} s")
+    return last / steps, torch.cuda.max_memory_reserved() if GPU else 0
 
 
-def training(flags: argparse.Namespace) -> None:
-    print(f"Training {TRAINED_BACKBONE} at {TRAINED_SIZE}, batch 64, on {DEVICE.type}")
-    for model in ("scrl", "baseline", "cri"):
+def training(
+    flags: argparse.Namespace,
+    models: Sequence[str] = ("scrl", "baseline", "cri"),
+    steps: int = STEPS,
+) -> None:
+    print(f"Training {TRAINED_BACKBONE} at {TRAINED_SIZE}, batch {BATCH}, on {DEVICE.type}")
+    for model in models:
         results = []
-        for work in (partial(paper_step, model), partial(our_step, model, flags)):
+        for work in (partial(paper_step, model), partial(our_step, model, flags, steps)):
             torch.compiler.reset()
             forget_peak()
             results.append(work())
@@ -120,32 +136,58 @@ def training(flags: argparse.Namespace) -> None:
         )
 
 
-def embedding(_: argparse.Namespace) -> None:
-    model = ScRL(395)
-    with torch.no_grad():  # Fit the statistics, and wake the attention, as training would.
+def fitted_model(steady: bool) -> ScRL:
+    """An untrained ScRL with fitted statistics and its attention awake, as training leaves them.
+
+    Untrained blocks magnify rounding, which rules out half precision. A steady model's blocks each
+    add little to their input, so that it can be timed without downloading trained weights.
+    """
+    torch.manual_seed(0)
+    model = ScRL(395, "resnet18" if SMALL else "resnet50")
+    with torch.no_grad():
         for attention in (model.afe.fuse, *model.afe.enhance):
             attention.norm.weight.fill_(0.1)
-        for norm in model.modules():
-            if hasattr(norm, "momentum"):
-                norm.momentum = 1.0
+        for layer in model.modules():
+            if hasattr(layer, "momentum"):
+                layer.momentum = 1.0
+            if steady and hasattr(layer, "bn2"):
+                getattr(layer, "bn3", layer.bn2).weight.fill_(0.1)
         model(torch.randn(8, 3, *SIZE), torch.arange(8) % 2 == 0)
+    return model
+
+
+def time_embedding(device: torch.device, batch: int, steady: bool = True) -> float:
+    """Print the speed, and return the least cosine with the plain model on the CPU."""
+    model = fitted_model(steady)
+    plain, fast = paper_style(copy.deepcopy(model)).to(device), InferenceNetwork(model, device)
+    inputs = torch.randn(batch, 3, *SIZE).to(device), (torch.arange(batch) % 2 == 0).to(device)
+    # On a GPU, enough batches to include the regular comparison with float32.
+    count = 1 if device.type == "cpu" else 8
+    slow, quick = (
+        measure(lambda f=f: [f(*inputs) for _ in range(count)], repeats=3).median / count
+        for f in (plain.embed, fast)
+    )
+    expected = model.embed(*(tensor[-8:].cpu() for tensor in inputs))
+    cosine = float((expected * fast(*inputs)[-8:].cpu()).sum(1).min())
+    print(
+        f"Embedding {'a steady' if steady else 'an untrained'} ScRL, batch {batch}, on "
+        f"{device.type} in {fast.precision}: {quick:.3g} s against {slow:.3g}: "
+        f"{slow / quick:.2f}×, {batch / quick:,.1f} images/s, least cosine {cosine:.6f}"
+    )
+    return cosine
+
+
+def embedding(_: argparse.Namespace) -> None:
     for device, batch in [(DEVICE, 256)] * GPU + [(torch.device("cpu"), n) for n in (2, 64)]:
-        plain, fast = paper_style(copy.deepcopy(model)).to(device), InferenceNetwork(model, device)
-        inputs = torch.randn(batch, 3, *SIZE).to(device), (torch.arange(batch) % 2 == 0).to(device)
-        slow, quick = (measure(partial(f, *inputs), repeats=3) for f in (plain.embed, fast))
-        few = [tensor[:8] for tensor in inputs]
-        cosine = (plain.embed(*few) * fast(*few)).sum(1).min()
-        print(
-            f"Embedding ScRL, batch {batch}, on {device.type}: {quick} against {slow}: "
-            f"{slow.median / quick.median:.2f}×, {batch / quick.median:.1f} images/s, "
-            f"least cosine {cosine:.6f}"
-        )
+        time_embedding(device, batch)
 
 
 def loading(flags: argparse.Namespace) -> None:
     people = sorted({record.identity for record in flags.dataset.train})[:30]
     records = [record for record in flags.dataset.train if record.identity in people]
-    batches = IdentitySampler(records, steps=30, replacement=False).epoch(0)
+    batches = IdentitySampler(
+        records, PEOPLE_PER_BATCH, steps=2 if SMALL else 30, replacement=False
+    ).epoch(0)
     make = partial(Loader, records, SIZE, shapes=True, device=DEVICE)
     streamed, cached = make(cache_bytes=0), make()
     for label, work in {
@@ -155,7 +197,7 @@ def loading(flags: argparse.Namespace) -> None:
             augment(*batch[:2]) and None for batch in cached.batches(batches)
         ],
     }.items():
-        rate = 64 * len(batches) / measure(work, repeats=3).median
+        rate = BATCH * len(batches) / measure(work, repeats=3).median
         print(f"Loading images with shape maps at {SIZE}, {label}: {rate:,.0f} a second")
 
 
@@ -172,15 +214,15 @@ def isr(_: argparse.Namespace) -> None:
         print(f"ISR forward and backward, {height * 36:,} positions: {seconds}, {memory:.0f} MB")
 
 
-def score_every_setting(run_folder: str, flags: argparse.Namespace) -> None:
+def score_every_setting(run_folder: str, flags: argparse.Namespace, shots: Sequence[int]) -> None:
     dataset = read_dataset("sysu", flags.root)
     features = load_embedder(run_folder).embed_records(dataset.test, progress=False)
     for mode in ("all", "indoor"):
-        for shots in (1, 10):
-            score(features, dataset.protocol(mode=mode, shots=shots), rerank="hhcr", device=DEVICE)
+        for count in shots:
+            score(features, dataset.protocol(mode=mode, shots=count), rerank="hhcr", device=DEVICE)
 
 
-def evaluation(flags: argparse.Namespace) -> None:
+def evaluation(flags: argparse.Namespace, shots: Sequence[int] = (1, 10)) -> None:
     records = flags.dataset.train
     settings = settings_for(records)
     trainer = Trainer(settings.build())
@@ -188,8 +230,13 @@ def evaluation(flags: argparse.Namespace) -> None:
         run = Run.create(folder, settings)
         for epoch in train_epochs(trainer, settings, records, epochs=1, steps=2):
             run.save(trainer, epoch)
-        seconds = measure(partial(score_every_setting, folder, flags), repeats=1, warm_ups=0).median
-    print(f"SYSU-MM01's whole evaluation, {TRAINED_BACKBONE} at {TRAINED_SIZE}: {seconds:.1f} s")
+        seconds = measure(
+            partial(score_every_setting, folder, flags, shots), repeats=1, warm_ups=0
+        ).median
+    print(
+        f"SYSU-MM01's evaluation with hhcr, both modes, shots {list(shots)}, "
+        f"{TRAINED_BACKBONE} at {TRAINED_SIZE}: {seconds:.1f} s"
+    )
 
 
 def accuracy(flags: argparse.Namespace) -> None:
