@@ -1,7 +1,6 @@
 """Enrol a folder's people from daytime pictures, and look up night-time pictures among them."""
 
 import argparse
-import os
 from pathlib import Path
 
 from vireid.cli import add_builder_flag, run_command
@@ -30,10 +29,10 @@ def main() -> None:
 
     # Whoever has left the data leaves the gallery. Those enrolled from elsewhere stay.
     gallery = Gallery.load(flags.gallery) if flags.gallery.exists() else Gallery()
-    home = flags.data if flags.data.is_dir() else os.path.commonpath(paths)
     before = len(gallery)
-    gallery.remove(paths=home, missing_ok=True)
-    gallery.add(people[people.modalities == "visible"])
+    if flags.data.is_dir():
+        gallery.remove(paths=flags.data, missing_ok=True)
+    gallery.sync(people[people.modalities == "visible"])
     gallery.save(flags.gallery)
     print(f"{flags.gallery} holds {len(gallery)} pictures, and held {before}")
 

@@ -73,6 +73,7 @@ def test_every_kind_of_picture_gives_the_same_features(model, records):
     ("pictures", "modality", "message"),
     [
         ([np.ones((8, 8), "u1"), np.ones((0, 8, 3), "u1")], "visible", r"images\[1\]"),
+        (Image.new("RGB", (16, 0)), "visible", "must not be empty"),
         (torch.randn(3, 8, 8), "visible", "not yet normalised"),
         (torch.zeros(8, 8, 3), "visible", r"shape \(8, 8, 3\)"),
         (torch.zeros(3, 8, 8), "ir", "'infrared'; got 'ir'"),

@@ -248,15 +248,19 @@ def test_enrolled_people_play_strangers_and_trained_ones_do_not():
         gallery.search(items[:1])
 
 
-@pytest.mark.parametrize("change", ["add", "remove", "edit the file"])
+@pytest.mark.parametrize("change", ["add", "remove", "name", "edit the file"])
 def test_thresholds_do_not_outlive_their_gallery(change, tmp_path):
     items, file = crowd(range(20)), tmp_path / "gallery.npz"
     gallery = enrolled(items)
     gallery.calibrate(items, 0.1)
     gallery.add(items[:3])
     assert gallery.search(items[:1])[0][0].row == 0
-    if change != "edit the file":
-        gallery.add(crowd([30], seed=1)) if change == "add" else gallery.remove(3)
+    changes = {
+        "add": lambda: gallery.add(crowd([30], seed=1)),
+        "remove": lambda: gallery.remove(3),
+        "name": lambda: gallery.name(99, rows=[0]),
+    }
+    changes.get(change, lambda: None)()
     gallery.save(file)
     if change == "edit the file":
         load_features(file)[:50].save(file)
@@ -285,3 +289,36 @@ def test_a_stale_copy_cannot_bring_a_removed_person_back(tmp_path):
     first.save(file)
     with pytest.raises(FileExistsError, match="load it again"):
         second.save(file)
+
+
+def test_sync_replaces_its_own_items_and_no_others(tmp_path):
+    gallery, items = enrolled(crowd(["guest"], seed=1)), crowd(["a", "b"])
+    gallery.sync(items)
+    gallery.save(tmp_path / "gallery.npz")
+    gallery = Gallery.load(tmp_path / "gallery.npz")
+    gallery.sync(replace(items[:8], identities=["renamed"] * 8, paths=None))
+    assert gallery.to_feature_set().identities.tolist() == ["guest"] * 8 + ["renamed"] * 8
+
+
+def test_a_path_is_found_however_it_was_spelt(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("people/Ana").mkdir(parents=True)
+    Path("link").symlink_to("people")
+    paths = ["./people/Ana/0", tmp_path / "people/Ana/1", "link/Ana/2", "people/Anaïs/0", ""]
+    gallery = gallery_of(np.eye(5), paths=paths)
+    with pytest.raises(ValueError, match='got ""'):
+        gallery.remove(paths="")
+    assert (gallery.remove(paths="people/../link/Ana/"), len(gallery)) == (3, 2)
+
+
+def test_a_gallery_without_digests_knows_its_pictures_by_their_features():
+    items = crowd(["a"])
+    gallery = enrolled(items)
+    gallery.add(replace(items, paths=None, identities=None, digests=np.arange(1, 9, dtype="u8")))
+    assert len(gallery) == 8
+
+
+def test_unnamed_items_cannot_play_their_own_strangers():
+    items = crowd(range(20))
+    with pytest.raises(ValueError, match="no strangers"):
+        enrolled(replace(items, identities=None)).calibrate(items, 0.1)

@@ -1,5 +1,6 @@
 """Files written by released versions, which every later one must open. Never regenerate them."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,8 @@ import torch
 
 from tests.models.small import narrow_resnet
 from vireid.embedding import load_embedder
-from vireid.features import load_features
+from vireid.features import FeatureSet, load_features
+from vireid.search import Gallery
 from vireid.training import Run, Trainer
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -21,10 +23,12 @@ def narrowest_backbone(monkeypatch):
     monkeypatch.setattr("torchvision.models.get_model", lambda _: narrow_resnet(width=2))
 
 
-@pytest.mark.parametrize("name", ["run-v1", "weights-v1.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["run-v1", "weights-v1.safetensors", "run-v2", "weights-v2.safetensors"]
+)
 def test_a_stored_model_gives_its_stored_features_and_fingerprint(name):
     found = load_embedder(FIXTURES / name, device="cpu").embed(PICTURES, ["visible", "infrared"])
-    expected = load_features(FIXTURES / "run-v1/features.npz")
+    expected = load_features(FIXTURES / f"run-{re.search('v.', name)[0]}/features.npz")
     np.testing.assert_allclose(found.features, expected.features, atol=1e-4)
     assert found.model == expected.model
 
@@ -53,3 +57,13 @@ def test_a_stored_run_resumes(tmp_path):
 def test_a_model_is_known_by_its_content(stored, name, tmp_path):
     copy = shutil.copy(FIXTURES / stored, tmp_path / name)
     assert load_embedder(copy).fingerprint == load_embedder(FIXTURES / "run-v1").fingerprint
+
+
+def test_a_stored_gallery_keeps_its_names_and_thresholds():
+    gallery = Gallery.load(FIXTURES / "gallery-v2.npz")
+    query = FeatureSet([[0.1, 1.0], [1.0, 0.1], [-1.0, 0.0]], modalities=["infrared"] * 3)
+    assert [[match.identity for match in one] for one in gallery.search(query)] == [
+        ["Zoë"],
+        [None],
+        [],
+    ]

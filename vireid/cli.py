@@ -123,6 +123,8 @@ def _report_file(name: str) -> Path:
 
     path = Path(name)
     try:
+        if path.is_dir():
+            raise IsADirectoryError
         if path.exists() and path.stat().st_size:
             load_reports(path)
     except (ValueError, OSError):

@@ -15,6 +15,8 @@ NORMALISED_WITHIN = 10  # standard scores stay inside this; a person's temperatu
 
 def as_picture(picture: Any) -> StrPath | Image.Image:
     """An array or tensor as a PIL image, so that it is resized exactly as a file would be."""
+    if isinstance(picture, Image.Image) and 0 in picture.size:
+        raise ValueError(f"a picture must not be empty; got one of size {picture.size}")
     if not isinstance(picture, Tensor | np.ndarray):
         return picture
     pixels = _channels_last(picture) if isinstance(picture, Tensor) else np.asarray(picture)

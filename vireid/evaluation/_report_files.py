@@ -17,7 +17,7 @@ __all__ = ["load_report", "load_reports", "save_reports"]
 
 
 def load_reports(path: StrPath) -> list[Report]:
-    """Every report in a file from :meth:`Report.save` or :func:`save_reports`.
+    """Every report in a file from :meth:`Report.save` or :func:`save_reports`, or in a run.
 
     Example:
         >>> from vireid.metrics import Scores
@@ -25,12 +25,15 @@ def load_reports(path: StrPath) -> list[Report]:
         >>> [report.settings for report in load_reports("report.json")]
         [{'split': 3}]
     """
+    path = Path(path, "report.json") if Path(path).is_dir() else path
     try:
         content = json.loads(Path(path).read_bytes())
         check_version(path, content["version"], FORMAT_VERSION)
         return list(map(_from_dict, content.get("reports", [content])))
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is not a whole report ({error!r})") from error
+        raise ValueError(
+            f"{path} is not a whole report ({type(error).__name__}: {error})"
+        ) from error
 
 
 def load_report(path: StrPath) -> Any:

@@ -16,7 +16,7 @@ from vireid._labels import as_modalities
 __all__ = ["FeatureSet"]
 
 FORMAT_VERSION = 2
-MASKS = ("is_query", "trained", "unnamed")
+MASKS = ("is_query", "trained", "unnamed", "synced")
 PER_ITEM = ("identities", "cameras", "modalities", "paths", "digests", *MASKS)
 PER_SET = {"model": str, "dataset": str, "flip": bool, "settings": dict}
 
@@ -43,6 +43,7 @@ class FeatureSet:
         settings: What else the dataset's protocol needs or reports, such as RegDB's split.
         digests: (N,) uint64, equal for the same picture, by which a gallery holds it only once.
         unnamed: (N,) booleans, true for a gallery's items whose identity is only a placeholder.
+        synced: (N,) booleans, true for a gallery's items that its next ``sync`` replaces.
 
     Example:
         >>> people = FeatureSet([[1.0, 0.0], [0.0, 1.0], [0.6, 0.8]], ["007", "ann", "007"])
@@ -64,6 +65,7 @@ class FeatureSet:
     settings: dict[str, Any] | None = None
     digests: Any = None
     unnamed: Any = None
+    synced: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "features", _as_features(self.features))

@@ -24,7 +24,8 @@ def duplicates(held: Items, features: Tensor, labels: Labels) -> dict[int, int]:
     """For each new row that repeats an item, that item's row. New rows count on from ``len(held)``.
 
     An item repeats one with the same digest, or one with the same features and the same path or
-    name. The same picture under two names is two items.
+    name. If only one of the two has a digest, as in an older gallery, the features alone decide.
+    The same picture under two names is two items.
     """
     suspects = [_suspects(held[name], labels[name]) for name in ("digests", "sketches")]
     seen: dict[tuple[Any, ...], list[tuple[int, Any, Tensor]]] = defaultdict(list)
@@ -36,9 +37,10 @@ def duplicates(held: Items, features: Tensor, labels: Labels) -> dict[int, int]:
         )
         item = {name: column[at] for name, column in side.items()}
         name, keys = None if item["unnamed"] else item["identities"], list(_keys(item))
+        has_digest = bool(item["digests"])
         twins = (
             other
-            for key in keys
+            for key in (*keys, ("features", not has_digest, item["sketches"]))
             for other, its_name, its_features in seen[key]
             if name is None or its_name is None or name == its_name
             if key[0] == "digest" or its_features.dist(rows[at]) < ROUNDING
@@ -46,7 +48,7 @@ def duplicates(held: Items, features: Tensor, labels: Labels) -> dict[int, int]:
         if is_new and (twin := next(twins, None)) is not None:
             found[at] = twin
             continue
-        for key in keys:
+        for key in (*keys, ("features", has_digest, item["sketches"])):
             seen[key].append((row, name, rows[at]))
     return found
 

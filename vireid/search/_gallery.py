@@ -2,7 +2,7 @@
 
 import glob
 import hashlib
-from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from vireid.rerank import PreparedGallery
 from vireid.search._duplicates import duplicates, sketches
 from vireid.search._items import Items, Paths, own_unit_rows
 from vireid.search._matching import Match, Matcher, by_track
-from vireid.search._threshold import Calibration, calibrate, modalities_of
+from vireid.search._threshold import ANY, Calibration, calibrate, modalities_of
 
 MOST_RERANKED = 200_000  # Preparing compares every pair of items.
 
@@ -88,12 +88,25 @@ class Gallery:
             if self._items["unnamed"][twin] and not labels["unnamed"][row]:
                 self.name(labels["identities"][row], rows=[twin])
 
+    def sync(self, feature_set: FeatureSet) -> None:
+        """Enrol these items in place of those of the last call. Items from :meth:`add` stay.
+
+        It keeps a gallery in step with a folder or a table, whoever has left or been renamed.
+        """
+        check_type("feature_set", feature_set, FeatureSet)
+        self._check_model("feature_set", feature_set)
+        if len(feature_set):
+            self._incoming(feature_set, may_take=True)  # Refused now, it costs no item.
+        if len(self):
+            self.remove(rows=np.flatnonzero(self._items["synced"]), missing_ok=True)
+        self.add(replace(feature_set, synced=np.ones(len(feature_set), bool)))
+
     def remove(
         self,
         identity: Any = None,
         *,
         paths: Paths | None = None,
-        rows: Sequence[int] | None = None,
+        rows: Any = None,
         missing_ok: bool = False,
     ) -> int:
         """Forget items, and return how many. After :meth:`save`, the file holds nothing of them.
@@ -109,9 +122,7 @@ class Gallery:
             self._changed()
         return int(gone.sum())
 
-    def name(
-        self, identity: Any, *, paths: Paths | None = None, rows: Sequence[int] | None = None
-    ) -> int:
+    def name(self, identity: Any, *, paths: Paths | None = None, rows: Any = None) -> int:
         """Give items an identity, or another one, and return how many.
 
         Args:
@@ -124,19 +135,20 @@ class Gallery:
             check_same_kind("the gallery's identities and this", self._items["identities"], label)
         self._items.set("identities", np.flatnonzero(chosen), label)
         self._items["unnamed"][chosen] = False
+        self._changed()
         return int(chosen.sum())
 
     def calibrate(self, people: FeatureSet, false_accept_rate: float) -> dict[str, Calibration]:
         """Choose the thresholds at which that share of strangers' searches match anyone.
 
         :meth:`search` then applies them, and :meth:`save` stores them. They belong to these very
-        items: after an addition or removal, a search is refused until you calibrate again.
+        items: after any change, a search is refused until you calibrate again.
 
         Args:
             people: Pictures like the queries to come, in each modality that will search. Each plays
                 a stranger, with its own identity taken out of the gallery, so enrolled people serve
-                too. Those whom the model trained on are left out. The rate is only as exact as
-                their number allows; see :doc:`/gallery`.
+                too, if they are named. Those whom the model trained on are left out. The rate is
+                only as exact as their number allows; see :doc:`/gallery`.
             false_accept_rate: A fraction between 0 and 1.
 
         Returns:
@@ -283,7 +295,7 @@ class Gallery:
         return FeatureSet(features, model=self.model, settings=settings, **self._items.as_fields())
 
     def _select(
-        self, identity: Any, paths: Paths | None, rows: Sequence[int] | None, missing_ok: bool
+        self, identity: Any, paths: Paths | None, rows: Any, missing_ok: bool
     ) -> np.ndarray:
         given = [value for value in (identity, paths, rows) if value is not None]
         if len(given) != 1:
@@ -301,13 +313,14 @@ class Gallery:
             return -1.0
         if not self._thresholds:
             raise ValueError(
-                "items were added or removed since this gallery's thresholds were chosen, so their "
-                "error rate no longer holds: calibrate again, or give a threshold"
+                "this gallery has changed since its thresholds were chosen, so their error rate "
+                "no longer holds: calibrate again, or give a threshold"
             )
         if kind not in self._thresholds:
+            these = "ones that state no modality" if kind == ANY else f"{kind} ones"
             raise ValueError(
                 f"this gallery has thresholds for {' and '.join(self._thresholds)} queries, not "
-                f"for {kind} ones: calibrate with such pictures too, or give a threshold"
+                f"for {these}: calibrate with such pictures too, or give a threshold"
             )
         (first, bar), *others = self._thresholds[kind].items()
         if not others:

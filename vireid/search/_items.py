@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from vireid._labels import check_same_kind
 from vireid.features import FeatureSet
 from vireid.rerank._core.blocks import empty
 
-LABELS = ("identities", "cameras", "modalities", "paths", "digests", "unnamed")
+LABELS = ("identities", "cameras", "modalities", "paths", "digests", "unnamed", "synced")
 REQUIRED_OF_ALL_OR_NONE = ("cameras", "modalities")
 CACHED_ELEMENTS = 2**19
 
@@ -52,7 +53,8 @@ class Items:
         labels = {name: getattr(new, name) for name in LABELS if getattr(new, name) is not None}
         if "identities" not in labels:
             labels["unnamed"] = np.ones(len(new), bool)
-        labels.setdefault("unnamed", np.zeros(len(new), bool))
+        for mask in ("unnamed", "synced"):
+            labels.setdefault(mask, np.zeros(len(new), bool))
         labels.setdefault("paths", np.zeros(len(new), "U1"))
         labels.setdefault("digests", np.zeros(len(new), np.uint64))
         for name in REQUIRED_OF_ALL_OR_NONE if self._size else ():
@@ -96,7 +98,7 @@ class Items:
             self._labels[name] = column
         self._labels[name][rows] = np.zeros((), kind) if values is None else values
 
-    def select(self, identity: Any, paths: Paths | None, rows: Sequence[int] | None) -> np.ndarray:
+    def select(self, identity: Any, paths: Paths | None, rows: Any) -> np.ndarray:
         """A mask of the items that the one given argument names."""
         chosen = np.zeros(self._size, bool)
         if rows is not None:
@@ -109,13 +111,9 @@ class Items:
                 )
             chosen[numbers.astype(int)] = True
         elif paths is not None and self._size:
-            given = [paths] if isinstance(paths, str | os.PathLike) else paths
-            wanted = {
-                form for one in map(Path, given) for form in (one, one.absolute(), one.resolve())
-            }
-            chosen = np.isin(self["paths"], list(map(str, wanted)))
-            for folder in (one for one in wanted if not one.is_file()):
-                chosen |= np.char.startswith(self["paths"], f"{folder}{os.sep}")
+            chosen = _under(
+                self["paths"], [paths] if isinstance(paths, str | os.PathLike) else paths
+            )
         elif identity is not None and self["identities"] is not None:
             label = as_labels("identity", [identity], 1)
             check_same_kind("the gallery's identities and this", self["identities"], label)
@@ -141,7 +139,7 @@ class Items:
     def as_fields(self) -> Mapping[str, Any]:
         """The fields of a feature set, less blank ones. No removed name shows in a text's width."""
         labels = {name: self[name] for name in LABELS if self._size and name in self._labels}
-        for name in labels.keys() & {"paths", "digests", "unnamed"}:
+        for name in labels.keys() & {"paths", "digests", "unnamed", "synced"}:
             if not np.count_nonzero(labels[name]) or (name == "unnamed" and labels[name].all()):
                 del labels[name]
         return {name: _trimmed(column) for name, column in labels.items()}
@@ -163,6 +161,21 @@ def own_unit_rows(name: str, features: Any, may_take: bool) -> Tensor:
         lengths.masked_fill_(is_unit, 1),
         out=empty(len(matrix), matrix.shape[1], matrix.device),
     )
+
+
+def _under(held: np.ndarray, paths: Sequence[StrPath]) -> np.ndarray:
+    """Which of the held paths are these files or lie in these folders, however each is spelt."""
+    if "" in paths:
+        raise ValueError('paths must name files or folders, got ""')
+    resolve = cache(lambda folder: Path(folder).resolve())
+
+    def spelt(path: StrPath) -> Path:  # A picture that is a link stays where it was enrolled.
+        folder, name = os.path.split(path)
+        return resolve(folder) / name
+
+    wanted = {form for path in paths for form in (spelt(path), Path(path).resolve())}
+    files = (spelt(path) if path else None for path in held.tolist())
+    return np.array([bool(file and not wanted.isdisjoint([file, *file.parents])) for file in files])
 
 
 def _trimmed(column: np.ndarray) -> np.ndarray:

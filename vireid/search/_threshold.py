@@ -46,6 +46,11 @@ def calibrate(
     names = np.unique(kinds).tolist()
     best = _best_wrong(items, queries, identities, [kinds == name for name in names])
     best = best[best.isfinite().any(1)]
+    if (itself := int((best.amax(1) > 1 - 1e-6).sum())) > rate * len(best):
+        raise ValueError(
+            f"{itself} of these pictures are in the gallery under no name or another, so they are "
+            "no strangers to it: name them in both, or calibrate with other people"
+        )
     if (allowed := int(rate * len(best) + 1e-9)) == 0:
         raise ValueError(
             f"false_accept_rate={rate} takes at least {math.ceil(1 / rate)} searches by strangers "

@@ -38,7 +38,7 @@ def new_recipe(
     if has_builder and (described := [name for name in DESCRIBE_THE_MODEL if name in chosen]):
         raise ValueError(f"the builder makes the model, so leave out {described[0]}")
     chosen = _inherited(source, chosen) if source else chosen
-    recipe = {"weights": "none"} | defaults(chosen) | chosen
+    recipe: Recipe = {"weights": "none"} | defaults(chosen) | chosen
     if not has_builder and not source:
         size = None if "image_size" in chosen else recipe.get("image_size")
         own = backbone_defaults(recipe.get("backbone", "resnet50"), chosen.get("weights"), size)
