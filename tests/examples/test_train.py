@@ -102,10 +102,10 @@ def test_bad_flags_are_refused_at_once(flags, message, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_short_run_reaches_the_full_rate(tmp_path):
+def test_a_short_run_reaches_the_full_rate(tmp_path, caplog):
     flags = [flag for flag in flags_for(tmp_path, epochs=5) if flag != "--warmup=1"]
-    with pytest.warns(UserWarning, match="warmup is shortened"):
-        train.main([*flags, "--model=cri", "--output", str(tmp_path / "run")])
+    train.main([*flags, "--model=cri", "--output", str(tmp_path / "run")])
+    assert "warmup is shortened to 2" in caplog.text
     rates = EventAccumulator(f"{tmp_path}/run/tensorboard").Reload().Scalars("rate")
     assert [rate.value for rate in rates] == pytest.approx([1.75e-4] + [3.5e-4] * 4)
 

@@ -1,7 +1,7 @@
 """Settling a run's recipe from the user's choices, the defaults and what a stored run had."""
 
+import logging
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -90,7 +90,7 @@ def _fitted(recipe: Recipe, chosen: Recipe) -> Recipe:
     end = min([recipe["epochs"], *(recipe.get("milestones") or ())])
     if "warmup" not in chosen and 2 * recipe["warmup"] > end:
         recipe = recipe | {"warmup": -(-end // 4)}
-        warnings.warn(f"warmup is shortened to {recipe['warmup']}, to fit the run", stacklevel=2)
+        logging.getLogger("vireid").warning("warmup is shortened to %s, to fit", recipe["warmup"])
     if recipe["warmup"] > end:
         raise ValueError(
             f"warmup must be at most {end}, where the run ends or its rate falls, "
