@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Generator, Tensor
 
+from vireid._autocast import autocast_off
 from vireid._checks import check_count, check_type
 
 ERASED_COLOUR = (0.4914, 0.4822, 0.4465)
@@ -128,9 +129,12 @@ def channel_adaptive_grey(images: Tensor, *, generator: Generator | None = None)
     """
     frames = _frames(images, generator, floats=True)
     choice = _uniform(0, 4, frames, generator)
-    luma = (frames * per_channel(LUMA, frames)).sum(1, keepdim=True, dtype=frames.dtype)
-    takes_luma = ((choice >= 3) & (choice < 3.5))[..., None, None]
-    return torch.where(takes_luma, luma, _copy_channel(frames, choice)).reshape(images.shape)
+    # Each outcome is a 3×3 mix of the channels, so one product makes them all.
+    unchanged = torch.eye(3, dtype=frames.dtype, device=frames.device)
+    greys = torch.cat([unchanged, per_channel(LUMA, frames).view(1, 3)])
+    mixes = greys[choice.long().clamp(max=3)].where(choice[..., None] < 3.5, unchanged)
+    with autocast_off(frames):
+        return (mixes @ frames.flatten(2)).reshape(images.shape)
 
 
 def channel_exchange(images: Tensor, *, generator: Generator | None = None) -> Tensor:

@@ -11,6 +11,7 @@ from vireid.search._items import Items, Labels
 
 ROUNDING = 1e-4  # One picture's features lie this close together, whatever their batches.
 SKETCH_COLUMNS, SKETCH_STEP = 16, 1 / 128
+FEW = 16  # So few values are quicker to compare one by one.
 
 
 def sketches(features: Tensor) -> np.ndarray:
@@ -65,7 +66,14 @@ def _keys(item: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
 def _suspects(held: np.ndarray | None, new: np.ndarray) -> np.ndarray:
     """The rows, held and then new, that share a non-zero value with another new row."""
     held = new[:0] if held is None else held
-    values, counts = np.unique(new[new != 0], return_counts=True)
-    old = np.flatnonzero(np.isin(held, values))
-    shared = np.concatenate([held[old], values[counts > 1]])
-    return np.concatenate([old, len(held) + np.flatnonzero(np.isin(new, shared))])
+    values = np.sort(new[new != 0])
+    old = np.flatnonzero(_is_among(held, values))
+    shared = np.sort(np.concatenate([held[old], values[1:][values[1:] == values[:-1]]]))
+    return np.concatenate([old, len(held) + np.flatnonzero(_is_among(new, shared))])
+
+
+def _is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """``np.isin`` for a sorted set, which need not be hashed again."""
+    if len(ordered) < FEW:
+        return np.isin(values, ordered)
+    return ordered.take(ordered.searchsorted(values), mode="clip") == values

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from vireid._arrays import as_labels
-from vireid._cosine import dot, spans
+from vireid._cosine import dot, row_blocks, spans
 from vireid.rerank import PreparedGallery
 from vireid.rerank._core.blocks import block_size, empty
 from vireid.rerank._core.search import Tile, best_of
-from vireid.search._items import Items
+from vireid.search._items import CACHED_ELEMENTS, Items
 
 MOST_QUERIES_AT_ONCE = 1024
 
@@ -88,6 +88,7 @@ class Matcher(NamedTuple):
 
     def _tiles(self, queries: Tensor) -> Iterator[Tile]:
         features, block = self.items.features, block_size(queries.device)
+        refused = queries.new_full((), -torch.inf)
         height = block // len(features) if self.prepared else MOST_QUERIES_AT_ONCE
         for rows in spans(len(queries), height):
             part = queries[rows]
@@ -100,7 +101,8 @@ class Matcher(NamedTuple):
                     scores = self.prepared.distances(part).neg_()
                 if self._masks:
                     bar = self.bar[columns] if isinstance(self.bar, Tensor) else self.bar
-                    scores.masked_fill_(cosines < bar, -torch.inf)
+                    for some in row_blocks(len(part), scores.shape[1], CACHED_ELEMENTS):
+                        torch.where(cosines[some] >= bar, scores[some], refused, out=scores[some])
                 yield Tile(rows, columns, scores)
 
 
