@@ -130,3 +130,13 @@ def test_a_setting_made_meanwhile_is_kept():
         torch.set_float32_matmul_precision("medium")
         meanwhile = settings()
     assert settings() == meanwhile
+
+
+def test_a_convolution_switch_that_was_set_stays_set():
+    backends.cudnn.allow_tf32 = True  # As torch.export leaves it.
+    before = settings()
+    allow("", "tf32")
+    with full_float32(torch.device("cuda")):
+        pass
+    allow("", "none")
+    assert settings() == before

@@ -15,6 +15,7 @@ from torch import backends
 
 ROUNDING = ("tf32", "bf16")
 PRODUCTS = (backends.cuda.matmul, backends.mkldnn.matmul)  # type: ignore[attr-defined]
+CUDNN_CONVOLUTIONS = backends.cudnn.conv  # type: ignore[attr-defined]
 
 
 class _Switches:
@@ -34,7 +35,7 @@ class _Switches:
                 self._turn_off(backends.mkldnn.conv)  # type: ignore[attr-defined]
             elif convolutions == "cuda":
                 # Its parent first, since cuDNN's own default cannot be set again once it is lost.
-                self._turn_off(backends.cudnn.conv, parent=backends.cudnn)  # type: ignore[attr-defined]
+                self._turn_off(CUDNN_CONVOLUTIONS, parent=backends.cudnn)
 
     def release(self) -> None:
         with self.lock:
@@ -47,7 +48,8 @@ class _Switches:
                 torch.set_float32_matmul_precision(self.matmul_precision)
             for switch in sorted(ours, key=lambda switch: switch is not backends.cudnn):
                 switch.fp32_precision = "none"  # If it followed its parent, it must do so again.
-                if switch.fp32_precision != ours[switch]:
+                # cuDNN's convolutions are turned off only if they did not follow their parent.
+                if switch is CUDNN_CONVOLUTIONS or switch.fp32_precision != ours[switch]:
                     switch.fp32_precision = ours[switch]
             self.settings, self.matmul_precision = {}, None
 
