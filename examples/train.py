@@ -122,6 +122,7 @@ def train(run: Run, dataset: Dataset, world: World) -> None:
         run.restore(trainer)
     elif leads:
         run.save(trainer, epoch=0)
+    board = SummaryWriter(run.folder / "tensorboard", purge_step=run.epoch + 1) if leads else None
 
     for epoch in range(run.epoch, recipe.epochs):
         # An epoch's randomness comes from its number, so a resumed run repeats it exactly.
@@ -142,11 +143,13 @@ def train(run: Run, dataset: Dataset, world: World) -> None:
         log["rate"] = trainer.optimizer.param_groups[0]["lr"]
         if dataset.val:
             log["validation/mAP"] = validate(model, dataset, run.settings).plain.mean_ap
-        if leads:
-            with SummaryWriter(str(run.folder / "tensorboard"), purge_step=epoch + 1) as board:
-                for name, value in log.items():
-                    board.add_scalar(name, value, epoch + 1)
+        if board:
+            for name, value in log.items():
+                board.add_scalar(name, value, epoch + 1)
+            board.flush()
             run.save(trainer, epoch + 1, log.get("validation/mAP"))
+    if board:
+        board.close()
 
 
 def main(arguments: Sequence[str] | None = None) -> Report | None:
