@@ -19,6 +19,7 @@ autodoc_preserve_defaults = True
 # The docstrings give shapes and types; array annotations are unreadable.
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+python_use_unqualified_type_names = True
 
 
 def skip_tuple_field(app: Any, what: str, name: str, member: Any, *_: Any) -> bool | None:

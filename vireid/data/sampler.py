@@ -37,8 +37,8 @@ class IdentitySampler:
 
     Args:
         records: The training set.
-        identities: P.
-        instances: K.
+        identities: P, the people in a batch.
+        instances: K, the records of each in each modality.
         steps: Batches per epoch, to override the rule.
         replacement: False is SAAI's scheme, which CRI uses. Each identity's records are shuffled
             into groups of K + K, and an epoch lasts while P identities have a group left.

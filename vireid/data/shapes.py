@@ -32,7 +32,7 @@ def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray
         size: ``(height, width)`` to resize to, bilinearly.
 
     Returns:
-        A new uint8 array of shape ``(height, width)``: 0 is background and 255 is body.
+        A new uint8 array of shape ``(height, width)``, where 0 is background and 255 is body.
 
     Raises:
         FileNotFoundError: If the file is missing.

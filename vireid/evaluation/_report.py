@@ -51,7 +51,7 @@ class Report:
 
     @property
     def rows(self) -> dict[str, Scores]:
-        """All the scores by name: ``"cosine"``, then each re-ranker's."""
+        """All the scores by name, ``"cosine"`` first and then each re-ranker's."""
         return named_rows(self.settings, self.plain, self.reranked, *self.also_reranked)
 
     def to_dict(self) -> dict[str, Any]:

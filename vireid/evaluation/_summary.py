@@ -69,11 +69,15 @@ class Summary:
 
     @property
     def rows(self) -> dict[str, dict[str, Spread]]:
-        """All the figures by name: ``"cosine"``, then each re-ranker's."""
+        """All the figures by name, ``"cosine"`` first and then each re-ranker's."""
         return named_rows(self.settings, self.plain, self.reranked, *self.also_reranked)
 
     def to_dict(self) -> dict[str, Any]:
-        """The summary in JSON types, with scores as fractions."""
+        """The summary in JSON types: a :doc:`report's keys </formats>`, ``runs`` and ``partial``.
+
+        Its scores are fractions, with a ``mean`` and a ``deviation`` for ``rank1``, ``rank5``,
+        ``rank10``, ``rank20``, ``mean_ap`` and ``mean_inp``.
+        """
         scores = stored_rows(self, lambda part: {key: one._asdict() for key, one in part.items()})
         rest = {"runs": self.runs, "partial": self.partial, "settings": self.settings}
         return as_json({"version": FORMAT_VERSION, **scores, **rest})

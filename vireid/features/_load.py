@@ -27,6 +27,10 @@ def load_features(path: StrPath, *, test_ids: Any = None) -> FeatureSet:
 
     The content tells them apart, not the name. Nothing is unpickled.
 
+    A ``.mat`` file may use other usual spellings, in any letter case: ``q`` or ``probe``, ``g`` or
+    ``gall``, ``feat``, ``pid``, ``camid``, and plurals. Two spellings that disagree are refused,
+    and so is any other variable that looks like cameras.
+
     Args:
         path: A file from :meth:`FeatureSet.save`; a ``.mat`` file with ``query_f`` and
             ``gallery_f``; or any one of SYSU-MM01's six official ``<name>_cam<n>.mat`` files.

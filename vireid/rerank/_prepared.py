@@ -45,7 +45,7 @@ class PreparedGallery:
     r"""A gallery that is re-ranked once and then answers each query on its own.
 
     This is not in the paper. Preparation runs the steps of the default :func:`hhcr` that need no
-    queries, and :doc:`/reranking` gives their formulas. A query then costs one product with the
+    queries, and :doc:`/reranking` describes them. A query then costs one product with the
     gallery, like a cosine search.
 
     Args:

@@ -57,8 +57,8 @@ def hhcr(
             and a switch for each step.
 
     Returns:
-        ``(Q, G)`` float32 distances, smaller is closer: a tensor on the device of ``query`` if
-        that is a tensor, and a NumPy array if not.
+        ``(Q, G)`` float32 distances, smaller is closer. A tensor on the device of ``query``
+        if that is a tensor, and a NumPy array if not.
 
     Raises:
         MemoryError: If the result would not fit in memory. Use :func:`hhcr_topk` then.
