@@ -50,6 +50,15 @@ def columns(value, count):
     return overwritten(value, lambda shape, _: (np.indices(shape)[1] - 7) // count == 0)
 
 
+def drifting(level, rows, columns):
+    def fault(planes, rng):
+        planes[0, rows, columns] = rng.normal(level, 10, planes[0, rows, columns].shape)
+        planes[1, rows, columns] = 0
+        return planes
+
+    return fault
+
+
 def ragged(value):
     return overwritten(value, lambda s, rng: np.arange(s[1]) < rng.integers(1, 20, (s[0], 1)))
 
@@ -85,10 +94,14 @@ FAULTS = {
     "stuck pixels": [pixels(123, 0.01), pixels(50_000, 0.01)],
     "a dead column": [columns(0, 1)],
     "stuck rows": [columns(20_000, 6), turned],
+    "every other row": [overwritten(0, lambda shape, _: np.indices(shape)[0] % 2 == 0)],
+    "a cold cluster": [drifting(-9000, slice(9, 29), slice(9, 11))],
+    "a hot cluster": [drifting(50_000, slice(9, 18), slice(9, 12))],
     "mostly padding": [padded(0, 200)],
     "constant padding": [padded(1000, ((9, 0), (0, 40)))],
     "padded twice": [padded(12_345, 5), padded(40_000, 9)],
     "telemetry at both ends": [telemetry(3), turned, turned, telemetry(1)],
+    "deep telemetry": [telemetry(4), turned, telemetry(9)],
     "telemetry, turned": [telemetry(2), turned],
     "small words beside padding": [telemetry(3, 9), padded(0, ((8, 0), (0, 0)))],
     "rotated and padded": [rotated(0), padded(0, 9)],
@@ -147,6 +160,13 @@ def test_a_person_on_a_flat_ground_is_kept(height, shading, level, noise, slope)
     ground = rng.normal(level, noise, shape) + np.linspace(0, slope, shape[1])
     person = level + 400 + shading * rng.random(shape)
     values = np.where(figure(shape, height), person, ground).round()
+    assert np.array_equal(load_image(values)[..., 0], full_range(values))
+
+
+def test_a_thin_figure_is_kept_if_it_is_all_there_is_to_see():
+    rng = np.random.default_rng(0)
+    values = rng.normal(29_000, 4, (40, 24))
+    values[10:20, 10:13] += rng.normal(600, 30, (10, 3))
     assert np.array_equal(load_image(values)[..., 0], full_range(values))
 
 

@@ -10,13 +10,14 @@ from functools import reduce
 import numpy as np
 from scipy import ndimage
 
-THIN = 3  # the most rows of telemetry, or dead lines side by side
+THIN = 3  # the most faulty lines side by side that are known by their values alone
 BLOCK = THIN + 1
 NO_DATA_FROM = 1e30  # markers such as float32's 3.4e38
 ABSOLUTE_ZERO = -273
 FULL_SCALES = [2**bits - 1 for bits in (12, 14, 15, 16, 31, 32)]
 NEAR, FAR = 0.1, 4  # distances from the scene's values, in multiples of their range
 NOISE_SPAN = 8  # noise alone spans fewer typical steps than this
+UNRELATED = NOISE_SPAN**2  # typical steps between neighbours that are words, not readings
 
 
 def valid_pixels(plane: np.ndarray) -> np.ndarray:
@@ -27,16 +28,20 @@ def valid_pixels(plane: np.ndarray) -> np.ndarray:
     scene = np.where(np.isin(plane, fills), np.nan, plane)
     blank = _blank_lines(scene)  # beside telemetry of small numbers, zero padding is not abrupt
     fills += list(np.unique(scene[blank & (scene == 0)]))
-    scene = _without_specks(_without_faulty_lines(np.where(blank, np.nan, scene)))
+    scene = _without_telemetry(np.where(blank, np.nan, scene), step)
+    scene = _without_specks(_without_faulty_lines(scene))
     valid = ~np.isnan(scene)
     if not valid.any() or np.nanmin(scene) == np.nanmax(scene):
         return ~np.isnan(plane)
+    step = _typical_step(scene)  # without the jumps to fills, which may have been most of them
     real = [value for value in fills if _belongs(value, plane == value, scene, step)]
     return valid | np.isin(plane, real)
 
 
 def is_featureless(plane: np.ndarray) -> bool:
     """Whether the pixels that are not NaN show one level and its noise."""
+    if np.isnan(plane).all():
+        return True
     low, high = np.nanpercentile(plane, [0.5, 99.5])
     return bool(high - low <= NOISE_SPAN * _typical_step(plane))
 
@@ -122,6 +127,18 @@ def _is_figure(mask: np.ndarray) -> bool:
     return bool(ndimage.binary_fill_holes(mask).sum() < 0.9 * (widths[:90] * widths[90:]).min())
 
 
+def _without_telemetry(plane: np.ndarray, step: float) -> np.ndarray:
+    """Leave out the lines at each edge, however many, in which most neighbours are unrelated."""
+    plane = plane.copy()
+    for lines in (plane, plane[::-1], plane.T, plane.T[::-1]):
+        for line in lines:
+            steps = np.abs(np.diff(line[~np.isnan(line)]))
+            if steps.size and np.median(steps) <= UNRELATED * step:
+                break
+            line[:] = np.nan
+    return plane
+
+
 def _without_faulty_lines(plane: np.ndarray) -> np.ndarray:
     """Leave out whole lines, since some of their arbitrary values would pass for the scene's."""
     if (solid := _solid_range(plane)) is None:
@@ -149,6 +166,9 @@ def _without_specks(plane: np.ndarray) -> np.ndarray:
     darkest, brightest = (_over_blocks(pick, plane, 2) for pick in (np.minimum, np.maximum))
     inland = ndimage.minimum_filter(np.isfinite(plane), 2 * THIN + 1, mode="constant")
     shaded = (darkest < brightest) & inland[1:, 1:]  # telemetry runs along the edge
+    far = _distance(plane, *solid) > FAR * (solid[1] - solid[0])
+    if far.any() and not is_featureless(np.where(far, np.nan, plane)):
+        shaded &= ~_over_blocks(np.logical_or, far, 2)  # a faulty cluster would flatten the scene
     low, high = brightest[shaded].min(initial=solid[0]), darkest[shaded].max(initial=solid[1])
     while True:
         distance = _distance(plane, low, high)
