@@ -322,3 +322,51 @@ def test_unnamed_items_cannot_play_their_own_strangers():
     items = crowd(range(20))
     with pytest.raises(ValueError, match="no strangers"):
         enrolled(replace(items, identities=None)).calibrate(items, 0.1)
+
+
+def test_what_was_added_outlasts_a_sync_that_also_held_it():
+    items, gallery = crowd(["a", "b"]), Gallery()
+    gallery.sync(items)
+    copy = enrolled(gallery.to_feature_set())
+    gallery.add(items[:8])
+    for one in (gallery, copy):
+        one.sync(items[:0])
+    assert (gallery.to_feature_set().identities.tolist(), len(copy)) == (["a"] * 8, 16)
+
+
+def test_sync_keeps_the_names_and_thresholds_of_what_has_not_changed():
+    items, gallery = replace(crowd(["a", "b"]), identities=None), Gallery()
+    gallery.sync(items)
+    gallery.name("Ana", paths="pictures/a")
+    gallery.calibrate(replace(crowd(range(20), seed=1), identities=None), 0.1)
+    gallery.sync(items)
+    assert gallery.search(items[:1], 1)[0][0].identity == "Ana"
+    gallery.sync(items[4:])
+    assert (gallery.remove("Ana"), len(gallery)) == (4, 8)
+
+
+def test_sync_follows_a_picture_that_has_moved():
+    items, gallery = replace(crowd(["a"]), digests=np.arange(1, 9, dtype="u8")), Gallery()
+    gallery.sync(items)
+    gallery.sync(moved := replace(items, paths=[f"moved/{row}.jpg" for row in range(8)]))
+    assert gallery.to_feature_set().paths.tolist() == moved.paths.tolist()
+
+
+def test_items_are_chosen_by_a_mask_or_by_paths_that_come_once():
+    gallery = enrolled(items := crowd(["a", "b", "c"]))
+    assert gallery.remove(rows=items.identities == "b") == 8
+    assert gallery.remove(paths=map(Path, items.paths[:8]), missing_ok=True) == 8
+    assert gallery.to_feature_set().identities.tolist() == ["c"] * 8
+
+
+def test_no_queries_get_no_answers():
+    assert enrolled(crowd(["a"])).search(np.zeros((0, 24))) == []
+
+
+def test_a_test_set_opens_as_a_gallery_but_is_not_saved_over(tmp_path):
+    replace(crowd(["a", "b"]), dataset="regdb").save(file := tmp_path / "features.npz")
+    (gallery := Gallery.load(file)).remove("a")
+    with pytest.raises(FileExistsError, match="holds a test set"):
+        gallery.save(file)
+    gallery.save(tmp_path / "gallery.npz")
+    assert load_features(file).dataset == "regdb"

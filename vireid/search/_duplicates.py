@@ -54,6 +54,15 @@ def duplicates(held: Items, features: Tensor, labels: Labels) -> dict[int, int]:
     return found
 
 
+def outdated(held: Items, features: Tensor, labels: Labels) -> np.ndarray:
+    """A mask of the synced items that no new row repeats at the same path, camera and modality."""
+    gone, columns = held["synced"].copy(), labels.keys() & {"paths", "cameras", "modalities"}
+    for row, twin in duplicates(held, features, labels).items():
+        if twin < len(held) and all(held[name][twin] == labels[name][row] for name in columns):
+            gone[twin] = False
+    return gone
+
+
 def _keys(item: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     if item["digests"]:
         yield "digest", item["digests"]

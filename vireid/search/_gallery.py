@@ -2,7 +2,7 @@
 
 import glob
 import hashlib
-from dataclasses import replace
+from collections.abc import Sized
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from vireid._files import StrPath, stamp_of
 from vireid._labels import check_same_kind
 from vireid.features import FeatureSet, load_features
 from vireid.rerank import PreparedGallery
-from vireid.search._duplicates import duplicates, sketches
+from vireid.search._duplicates import duplicates, outdated, sketches
 from vireid.search._items import Items, Paths, own_unit_rows
 from vireid.search._matching import Match, Matcher, by_track
 from vireid.search._threshold import ANY, Calibration, calibrate, modalities_of
@@ -58,6 +58,7 @@ class Gallery:
         self._thresholds: dict[str, dict[str, float]] | None = None
         self._prepared: PreparedGallery | None = None
         self._stamps: dict[Path, Any] = {}
+        self._test_set: Path | None = None
 
     def __len__(self) -> int:
         return len(self._items)
@@ -69,37 +70,15 @@ class Gallery:
         gets the name. Items need no identities or paths; cameras and modalities must be given for
         all items or for none.
         """
-        check_type("feature_set", feature_set, FeatureSet)
-        self._check_model("feature_set", feature_set)
-        if not len(feature_set):
-            return
-        features, labels = self._incoming(feature_set, may_take=False)
-        size, twins = len(self), duplicates(self._items, features, labels)
-        is_new = np.ones(len(features), bool)
-        is_new[list(twins)] = False
-        if is_new.any():
-            rows = is_new if twins else slice(None)
-            self._items.append(features[rows], {name: one[rows] for name, one in labels.items()})
-            self.model = feature_set.model
-            self._changed()
-        places = size + is_new.cumsum() - 1
-        for row, twin in twins.items():
-            twin = twin if twin < size else places[twin - size]
-            if self._items["unnamed"][twin] and not labels["unnamed"][row]:
-                self.name(labels["identities"][row], rows=[twin])
+        self._enrol(feature_set, sync=False)
 
     def sync(self, feature_set: FeatureSet) -> None:
         """Enrol these items in place of those of the last call. Items from :meth:`add` stay.
 
         It keeps a gallery in step with a folder or a table, whoever has left or been renamed.
+        An item that comes again as it was is left alone, and keeps a name given in the meantime.
         """
-        check_type("feature_set", feature_set, FeatureSet)
-        self._check_model("feature_set", feature_set)
-        if len(feature_set):
-            self._incoming(feature_set, may_take=True)  # Refused now, it costs no item.
-        if len(self):
-            self.remove(rows=np.flatnonzero(self._items["synced"]), missing_ok=True)
-        self.add(replace(feature_set, synced=np.ones(len(feature_set), bool)))
+        self._enrol(feature_set, sync=True)
 
     def remove(
         self,
@@ -114,7 +93,7 @@ class Gallery:
         Args:
             identity: A person, all of whose items go.
             paths: Or else picture files, or folders of them.
-            rows: Or else rows, as in :class:`Match`.
+            rows: Or else rows, as in :class:`Match`, or a mask of them.
             missing_ok: Accept that no item matches. Otherwise a mistyped name is an error.
         """
         if (gone := self._select(identity, paths, rows, missing_ok)).any():
@@ -128,7 +107,7 @@ class Gallery:
         Args:
             identity: The name.
             paths: Picture files, or folders of them.
-            rows: Or else rows, as in :class:`Match`.
+            rows: Or else rows, as in :class:`Match`, or a mask of them.
         """
         chosen, label = self._select(None, paths, rows, False), as_labels("identity", [identity], 1)
         if self._items["identities"] is not None:
@@ -205,7 +184,7 @@ class Gallery:
         check_choice("per", per, ("picture", "person"))
         if threshold is not None and not -1 <= threshold <= 1.001:
             raise ValueError(f"threshold must be a cosine, from -1 to 1; got {threshold}")
-        if isinstance(query, FeatureSet) and not len(query):
+        if isinstance(query, Sized) and not len(query):
             return []
         queries = self._queries("query", query)
         kinds = modalities_of(getattr(query, "modalities", None), len(queries))
@@ -231,9 +210,11 @@ class Gallery:
 
         Raises:
             FileExistsError: If another has written the file since this gallery read or wrote it,
-                whose additions would be lost and whose removals undone.
+                whose additions would be lost and whose removals undone. Also if it is the test set
+                that this gallery was loaded from.
         """
-        file = Path(path).resolve()
+        if (file := Path(path).resolve()) == self._test_set:
+            raise FileExistsError(f"{path} holds a test set, whose protocol a gallery would lose")
         if stamp_of(file) not in (self._stamps.get(file, stamp_of(file)), None):
             raise FileExistsError(f"{path} has changed since this gallery had it: load it again")
         # A draft that a killed process left would still hold people who have been removed since.
@@ -249,12 +230,40 @@ class Gallery:
         file, stamp, stored = Path(path).resolve(), stamp_of(Path(path)), load_features(path)
         gallery, settings = cls(stored.model, device=device), stored.settings or {}
         gallery._stamps[file] = stamp
+        if stored.dataset is not None or stored.is_query is not None:
+            gallery._test_set = file
         if len(stored):
             gallery._items.append(*gallery._incoming(stored, may_take=True))
         if "thresholds" in settings:
             is_current = settings.get("thresholds_for") == gallery._checksum()
             gallery._thresholds = settings["thresholds"] if is_current else {}
         return gallery
+
+    def _enrol(self, items: FeatureSet, sync: bool) -> None:
+        check_type("feature_set", items, FeatureSet)
+        self._check_model("feature_set", items)
+        if not len(items):
+            if sync and len(self):
+                self.remove(rows=self._items["synced"], missing_ok=True)
+            return
+        features, labels = self._incoming(items, may_take=False)
+        labels["synced"] = np.full(len(items), sync)
+        if sync and len(self):
+            self.remove(rows=outdated(self._items, features, labels), missing_ok=True)
+        size, twins = len(self), duplicates(self._items, features, labels)
+        is_new = np.ones(len(features), bool)
+        is_new[list(twins)] = False
+        if is_new.any():
+            rows = is_new if twins else slice(None)
+            self._items.append(features[rows], {name: one[rows] for name, one in labels.items()})
+            self.model = items.model
+            self._changed()
+        places = size + is_new.cumsum() - 1
+        for row, twin in twins.items():
+            twin = twin if twin < size else places[twin - size]
+            self._items["synced"][twin] &= sync
+            if self._items["unnamed"][twin] and not labels["unnamed"][row]:
+                self.name(labels["identities"][row], rows=[twin])
 
     def _incoming(self, items: FeatureSet, may_take: bool) -> tuple[Tensor, dict[str, np.ndarray]]:
         features = self._fitting(own_unit_rows("feature_set", items.features, may_take))

@@ -1,7 +1,7 @@
 """A gallery's features and labels: columns that grow and shrink in place."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ REQUIRED_OF_ALL_OR_NONE = ("cameras", "modalities")
 CACHED_ELEMENTS = 2**19
 
 Labels = dict[str, np.ndarray]
-Paths = StrPath | Sequence[StrPath]
+Paths = StrPath | Iterable[StrPath]
 
 
 class Items:
@@ -103,16 +103,18 @@ class Items:
         chosen = np.zeros(self._size, bool)
         if rows is not None:
             numbers = np.atleast_1d(np.asarray(rows))
+            if numbers.dtype == bool and numbers.shape == chosen.shape:
+                return numbers.copy()
             if numbers.size and (
                 numbers.dtype.kind not in "iu" or not all(0 <= n < len(self) for n in numbers)
             ):
                 raise ValueError(
-                    f"rows must be whole numbers from 0 to {len(self) - 1}, got {rows}"
+                    f"rows must be whole numbers from 0 to {len(self) - 1}, or a mask; got {rows}"
                 )
             chosen[numbers.astype(int)] = True
         elif paths is not None and self._size:
             chosen = _under(
-                self["paths"], [paths] if isinstance(paths, str | os.PathLike) else paths
+                self["paths"], [paths] if isinstance(paths, str | os.PathLike) else list(paths)
             )
         elif identity is not None and self["identities"] is not None:
             label = as_labels("identity", [identity], 1)
@@ -163,7 +165,7 @@ def own_unit_rows(name: str, features: Any, may_take: bool) -> Tensor:
     )
 
 
-def _under(held: np.ndarray, paths: Sequence[StrPath]) -> np.ndarray:
+def _under(held: np.ndarray, paths: list[StrPath]) -> np.ndarray:
     """Which of the held paths are these files or lie in these folders, however each is spelt."""
     if "" in paths:
         raise ValueError('paths must name files or folders, got ""')
