@@ -14,7 +14,7 @@ def main() -> None:
     add = parser.add_argument
     add("run", help="a run's folder")
     add("data", type=Path, help="the people to enrol: a folder tree or a CSV file")
-    add("pictures", nargs="+", help="pictures to look up")
+    add("pictures", nargs="+", help="pictures to look up, or folders of them")
     add("--modality", choices=["infrared", "visible"], default="infrared", help="of those pictures")
     add("--gallery", type=Path, default="gallery.npz", help="kept in step with the data")
     add("--false-accepts", type=float, default=0.1, help="the share of strangers let in")
@@ -30,19 +30,19 @@ def main() -> None:
     # Whoever has left the data leaves the gallery. Those enrolled from elsewhere stay.
     gallery = Gallery.load(flags.gallery) if flags.gallery.exists() else Gallery()
     before = len(gallery)
-    if flags.data.is_dir():
-        gallery.remove(paths=flags.data, missing_ok=True)
+    gallery.remove(paths=[flags.data, *paths], missing_ok=True)
     gallery.sync(people[people.modalities == "visible"])
     gallery.save(flags.gallery)
     print(f"{flags.gallery} holds {len(gallery)} pictures, and held {before}")
+    if others := set(gallery.to_feature_set().identities.tolist()) - {*names, ""}:
+        print(f"Not in {flags.data}, but enrolled from elsewhere: {', '.join(sorted(others))}")
 
     result = gallery.calibrate(people, flags.false_accepts)[flags.modality]
     gallery.save(flags.gallery)
     if result.true_accept_rate is not None:
         print(f"The threshold accepts {result.true_accept_rate:.0%} of known people's pictures")
-    for picture, matches in zip(
-        flags.pictures, gallery.search(queries, 3, per="person"), strict=True
-    ):
+    answers = gallery.search(queries, 3, per="person")
+    for picture, matches in zip(queries.paths, answers, strict=True):
         found = ", ".join(f"{match.identity} ({match.similarity:.3f})" for match in matches)
         print(f"{picture}: {found or 'no match'}")
 

@@ -146,11 +146,17 @@ def test_no_pictures_give_an_empty_set_that_a_gallery_takes(model, records):
     assert len(gallery) == 1
 
 
+def test_an_empty_path_is_not_the_working_folder(model, records, monkeypatch):
+    monkeypatch.chdir(records[0].paths[0].parent)
+    with pytest.raises(OSError, match=r"'\.'"):
+        Embedder(model, SIZE).embed(["0.jpg", ""], "visible")
+
+
 def test_a_folder_is_enrolled_once_and_named_later(model, records, tmp_path):
     embedder, gallery, folder = Embedder(model, SIZE), Gallery(), records[0].paths[0].parent
     gallery.add(embedder.embed(folder, "visible"))
     copy = shutil.copy(folder / "0.jpg", tmp_path / "copy.jpg")
-    for again in (folder, copy, load_image(copy)):
+    for again in ([folder, copy], copy, load_image(copy)):
         gallery.add(embedder.embed(again, "visible"))
     assert len(gallery) == gallery.name("Ana", paths=folder) == 4
     assert gallery.search(embedder.embed(copy, "visible"), 1)[0][0].identity == "Ana"

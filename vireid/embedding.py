@@ -22,7 +22,6 @@ from vireid._files import StrPath
 from vireid._labels import as_modalities
 from vireid._normalisation import DEVIATION, MEAN
 from vireid.data import Dataset, Loader, Record, load_image, normalize
-from vireid.data._pixels import as_picture
 from vireid.data._tree import walk_images
 from vireid.data.images import FILTERS
 from vireid.data.loader import check_image_size, in_background
@@ -119,8 +118,8 @@ class Embedder:
 
         Args:
             images: One or several paths, PIL images, ``(3, H, W)`` tensors or ``(H, W, 3)`` arrays,
-                or a batch of either, or a folder, for every picture under it. An array gives what
-                its file would. None at all gives an empty set.
+                or a batch of either. A folder stands for every picture under it. An array gives
+                what its file would. None at all gives an empty set.
             modality: ``"visible"`` or ``"infrared"``, for all or for each.
             identities: Labels to keep with the features, one for all or one for each.
             cameras: Likewise.
@@ -128,10 +127,8 @@ class Embedder:
         """
         axes = getattr(images, "ndim", 0)
         single = isinstance(images, str | os.PathLike | Image.Image) or axes in (2, 3)
-        pictures: list[Any] = [images] if single else list(images)  # type: ignore[arg-type]
-        if single and isinstance(images, str | os.PathLike) and Path(images).is_dir():
-            found = walk_images(Path(images).absolute())
-            pictures = [folder / name for folder, names in found for name in names]
+        given: Any = [images] if single else images
+        pictures = [picture for one in given for picture in _pictures_in(one)]
         if not pictures:
             return self.embed(Image.new("RGB", (8, 8)), "visible")[:0]
         if "shape" in self.model.parts:
@@ -210,7 +207,7 @@ class Embedder:
 
     def _pixels(self, pictures: list[Any], row: int) -> np.ndarray:
         try:
-            return load_image(as_picture(pictures[row]), self.image_size, self.resample)
+            return load_image(pictures[row], self.image_size, self.resample)
         except (ValueError, TypeError) as error:
             raise type(error)(f"images[{row}]: {error}") from error
 
@@ -234,6 +231,13 @@ class Embedder:
                 f"the model gave a NaN or infinite feature for item {finite.byte().argmin()}"
             )
         return replace(labels, features=features, model=self.fingerprint, flip=self.flip)
+
+
+def _pictures_in(source: Picture) -> list[Any]:
+    if not isinstance(source, str | os.PathLike) or not (source and Path(source).is_dir()):
+        return [source]
+    found = walk_images(Path(source).absolute())
+    return [folder / name for folder, names in found for name in names]
 
 
 def _digests(pictures: np.ndarray, modalities: np.ndarray) -> np.ndarray:
