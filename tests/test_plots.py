@@ -282,6 +282,12 @@ def test_tsne_panels_give_a_person_the_colour_of_the_legend():
     saved(figure, "png")
 
 
+@pytest.mark.parametrize("people", ["_$2$", {"_$2$"}])
+def test_tsne_shows_one_name_or_a_set_of_them(people):
+    legend = plot_tsne(crowd(3), people=people).axes[0].get_legend()
+    assert [text.get_text() for text in legend.get_texts()[2:]] == ["_$2$"]
+
+
 def test_tsne_of_a_collapsed_model_and_of_many_people():
     collapsed = replace(crowd(21, 1), features=np.ones((42, 4)))
     axes = plot_tsne(collapsed, people=99).axes[0]

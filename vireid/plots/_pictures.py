@@ -172,7 +172,6 @@ def _heat(maps: Any, images: Collection[Any], grid: Size | None) -> np.ndarray:
 
 
 def _pixels(image: Any, size: Size | None = THUMBNAIL) -> np.ndarray:
-    from vireid.data._pixels import as_picture
     from vireid.data.images import load_image
 
-    return load_image(as_picture(image), size)
+    return load_image(image, size)

@@ -28,7 +28,7 @@ MOST_NAMED, LONGEST_NAME = 20, 24  # Beyond twenty, colours are too alike for a 
 def plot_tsne(
     features: FeatureSet | Mapping[str, FeatureSet],
     *,
-    people: int | Sequence[Any] = 10,
+    people: int | Iterable[Any] = 10,
     images: int = 20,
     seed: int = 0,
     ax: "Axes | Sequence[Axes] | None" = None,
@@ -87,7 +87,8 @@ def _people_to_show(people: Any, panels: Iterable[FeatureSet], seed: int) -> lis
         shuffled = np.random.default_rng(seed).permutation(sorted(common)).tolist()
         shown = sorted(sorted(shuffled, key=lambda person: person not in paired)[: int(people)])
     else:
-        shown = list(dict.fromkeys(as_labels("people", people, len(people)).tolist()))
+        names = [people] if isinstance(people, str) else list(people)
+        shown = list(dict.fromkeys(as_labels("people", names, len(names)).tolist()))
     if not shown or not common.issuperset(shown):
         absent = [person for person in shown if person not in common]
         raise ValueError(f"people must be identities that each set holds, got {absent or 'none'}")
