@@ -1,13 +1,10 @@
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
 
 from tests.metrics.oracle import CONTAINERS
-from vireid._cosine import row_blocks
 from vireid.features import FeatureSet
-from vireid.metrics import _threshold, choose_threshold
+from vireid.metrics import choose_threshold
 from vireid.search import Gallery
 
 
@@ -36,8 +33,7 @@ def plain_attempts(query, gallery, query_ids, gallery_ids, per):
 
 @pytest.mark.parametrize("per", ["search", "pair"])
 @pytest.mark.parametrize("rate", [0, 0.05, 0.3, 0.99])
-def test_no_threshold_accepts_more_within_the_rate(per, rate, device, monkeypatch):
-    monkeypatch.setattr(_threshold, "row_blocks", partial(row_blocks, elements=300))
+def test_no_threshold_accepts_more_within_the_rate(per, rate, device):
     query, *rest = people()
     genuine, impostor = plain_attempts(query, *rest, per)
     point = choose_threshold(torch.tensor(query).to(device), *rest, false_accept_rate=rate, per=per)
@@ -45,6 +41,16 @@ def test_no_threshold_accepts_more_within_the_rate(per, rate, device, monkeypatc
     assert point.true_accept_rate == pytest.approx(np.mean(genuine >= min(candidates)))
     assert point.false_accept_rate == pytest.approx(np.mean(impostor >= point.threshold))
     assert rate - 1.01 / len(impostor) < point.false_accept_rate <= rate
+
+
+@pytest.mark.parametrize("per", ["search", "pair"])
+def test_more_pairs_than_one_block_holds_give_the_same_point(per, device):
+    query, gallery, query_ids, ids = people()
+    options = {"false_accept_rate": 0.05, "per": per}
+    expected = choose_threshold(query, gallery, query_ids, ids, **options)
+    query = torch.tensor(query.repeat(60, 0)).to(device)
+    many = query, gallery.repeat(60, 0), query_ids.repeat(60), ids.repeat(60)
+    assert choose_threshold(*many, **options) == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_gallery_search_has_the_promised_rates():

@@ -4,7 +4,7 @@ import torch
 
 from tests.rerank import soft_oracles
 from tests.rerank.cases import HARD, LIMITS, people
-from vireid.rerank import PreparedGallery, _prepared
+from vireid.rerank import PreparedGallery
 from vireid.rerank._core import blocks
 
 CASE = people(40, 2, 8, noise=1.2)
@@ -73,8 +73,8 @@ def test_keeps_its_own_copy():
     np.testing.assert_array_equal(prepared.distances(CASE.query), before)
 
 
-def test_tiles_of_one_row_count_once_in_the_skew(monkeypatch):
-    rows = torch.nn.functional.normalize(torch.rand(5, 4))
-    _, expected = _prepared._search(rows)
-    monkeypatch.setitem(blocks.BLOCK, "cpu", 4)  # Such a tile is contiguous even when transposed.
-    torch.testing.assert_close(_prepared._search(rows)[1], expected)
+def test_tiles_of_one_row_count_once(monkeypatch):
+    case = people(8, 1, 4)
+    monkeypatch.setitem(blocks.BLOCK, "cpu", 1)  # Such a tile is contiguous even when transposed.
+    result = PreparedGallery(case.gallery).distances(case.query)
+    np.testing.assert_allclose(result, soft_oracles.prepared(*case.pair), atol=1e-4)
