@@ -44,6 +44,7 @@ def stated_part(person):
         "{modality}/PART/{identity}",
         "PART_set/{modality}/{identity}/door",
         "PART/{modality}/cam1/{identity}",
+        "PART_{modality}/{identity}",
     ],
 )
 def test_folders_state_the_split(tmp_path, pattern):
@@ -73,6 +74,9 @@ def test_a_column_states_the_split(tmp_path, heading):
         ("set", lambda n: "test" * (n > 9), r"line \d+: expected a split"),
         ("holdout", lambda n: n % 2, "'holdout' seems to state a split"),
         ("is_train", lambda n: n % 2, "'is_train' seems to state a split"),
+        ("in_training_set", lambda n: n > 3, "'in_training_set' seems to state a split"),
+        ("split,is_query", lambda n: f"test,{n % 2}", "'is_query' seems to state a split"),
+        ("split", lambda n: ("train", "eval", "test")[n % 3], "name one val"),
     ],
 )
 def test_an_unclear_split_column_is_refused(tmp_path, heading, part_of, message):
@@ -99,7 +103,7 @@ def test_query_and_gallery_folders_say_who_searches_whom(tmp_path, home):
     ("parts", "options", "message"),
     [
         ({"train": range(1, 7), "test": range(6, 9)}, {}, "both sets hold 6"),
-        ({"train": range(1, 7), "extra": range(7, 9)}, {}, "'train' states a split"),
+        ({"train": range(1, 7), "extra": range(7, 9)}, {}, "'train' would be read as a person"),
         ({"day1": range(1, 7), "day2": range(7, 13)}, {}, "day1, day2 would be read as people"),
         ({f"session{n}": [2 * n, 2 * n + 1] for n in range(6)}, {}, "would be read as people"),
         ({"train": range(1, 7), "gallery": range(7, 9)}, {}, "either test, or query and gallery"),
@@ -109,6 +113,58 @@ def test_query_and_gallery_folders_say_who_searches_whom(tmp_path, home):
 def test_an_unclear_tree_is_refused(tmp_path, parts, options, message):
     with pytest.raises(ValueError, match=message):
         read_folder(write_parts(tmp_path, "PART/{modality}/{identity}", parts), **options)
+
+
+@pytest.mark.parametrize("pattern", ["{}/{}", "{1}/{0}", "{}_{}"])
+def test_only_the_test_set_s_queries_are_scored(tmp_path, pattern):
+    parts = {
+        pattern.format(part, role): people
+        for part, people in PARTS.items()
+        for role in ("query", "gallery")
+    }
+    dataset = read_folder(write_parts(tmp_path, "PART/{modality}/{identity}", parts))
+    found = [identities(records) for records in (dataset.train, dataset.val, dataset.test)]
+    assert found == list(map(names, PARTS.values()))
+    assert dataset.protocol().settings["convention"] == "as given"
+
+
+@pytest.mark.parametrize(
+    ("heading", "cells"), [("split,role", "test,{}"), ("set,use", "test,{}"), ("use", "test_{}")]
+)
+def test_a_table_states_its_queries_beside_its_split(tmp_path, heading, cells):
+    table = write_table(tmp_path, heading, lambda n: "train" if n < 7 else cells)
+    lines = table.read_text().splitlines()
+    roles = ["query" if line.startswith("visible") else "gallery" for line in lines]
+    table.write_text("\n".join(map(str.format, lines, roles)))
+    dataset = read_csv(table)
+    assert identities(dataset.train) == names(range(1, 7))
+    assert [dataset.test[row].modality for row in dataset.protocol().query] == ["visible"] * 12
+
+
+@pytest.mark.parametrize(
+    ("pattern", "groups"),
+    [
+        ("PART/{modality}/{identity}_", ["train", "test"]),
+        ("{modality}/PART/{identity}_", ["val", "test"]),
+        ("{modality}/PART/{identity}_", ["cam1", "cam2"]),
+        ("{modality}/PART/{identity}/", ["cam1", "cam2", "cam3", "gate"]),
+        ("PART/{modality}/cam1/{identity}/", ["north", "south"]),
+        ("PART/{modality}/{identity}/", ["2024-05-01", "2024-05-02", "2024-05-03"]),
+    ],
+)
+def test_sets_cameras_and_days_are_not_read_as_people(tmp_path, pattern, groups):
+    for group in groups:
+        root, _ = write_site(tmp_path, range(3), pattern.replace("PART", group) + "{number}.jpg")
+    with pytest.raises(ValueError, match="CSV file"):
+        read_folder(root)
+
+
+@pytest.mark.parametrize("below", ["cam1/track{}", "day{}"])
+def test_a_person_may_have_many_tracks_or_days(tmp_path, below):
+    for number in range(3):
+        pattern = "{identity}/{modality}/" + below.format(number) + "/{number}.jpg"
+        root, _ = write_site(tmp_path, [1, 2], pattern)
+    assert identities(read_folder(root).records) == {"1", "2"}
 
 
 def test_with_no_test_folder_the_validation_folder_is_tested(tmp_path):

@@ -2,11 +2,13 @@
 
 import csv
 import io
+import re
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from vireid.data._layout import letters, part_of
+from vireid.data._layout import PART_WORDS, ROLES, letters, part_of, stated_part
 from vireid.data._lists import read_text
 
 HEADINGS = {
@@ -18,6 +20,7 @@ HEADINGS = {
     "split": ("split", "splits", "subset", "partition"),
 }
 MISSING = ("NaN", "nan", "n/a", "N/A", "#N/A", "NULL", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?")
+FLAGS = {"0", "1", "2", "0.0", "1.0", "true", "false", "yes", "no", "y", "n", "x"}
 REQUIRED = ("path", "identity", "modality")
 HEADER_SEARCH_ROWS = 50
 INVISIBLE = " \0\u200b\ufeff"  # pasted in with a name, these would make a second person of it
@@ -29,15 +32,16 @@ def read_table(path: Path) -> list[tuple[int, dict[str, str]]]:
     delimiter, header_line, header = _find_header(path, text)
     rows = list(_body(path, text, delimiter, header_line, header))
     columns = _columns(header)
-    if "split" not in columns and (stating := _split_columns(path, header, rows, columns)):
-        columns["split"] = stating
+    columns |= _split_columns(path, header, rows, columns)
     for column, places in columns.items():
         if len(places) > 1:
             names = " and ".join(repr(header[place]) for place in places)
             raise ValueError(f"{path}, line {header_line}: {names} both name the {column} column")
     table = []
     for line, cells in rows:
-        row = dict.fromkeys(HEADINGS, "") | {c: cells[at] for c, (at,) in columns.items()}
+        row = dict.fromkeys([*HEADINGS, "role"], "") | {
+            c: cells[at] for c, (at,) in columns.items()
+        }
         if empty := [column for column in REQUIRED if not row[column]]:
             raise ValueError(f"{path}, line {line}: the {empty[0]} cell is empty")
         if row["identity"] in MISSING:  # All such rows would become one person.
@@ -68,19 +72,26 @@ def _body(
 
 def _split_columns(
     path: Path, header: list[str], rows: list[tuple[int, list[str]]], known: dict[str, list[int]]
-) -> list[int]:
-    """The columns that state a split under another heading, by what they hold."""
-    found = []
-    for at in sorted(set(range(len(header))).difference(*known.values())):
-        cells = [row[at] for _, row in rows if row[at]]
-        if 2 * sum(map(bool, map(part_of, cells))) > len(cells):
-            found.append(at)
-        elif part_of(letters(header[at]).removeprefix("is")) and len({*cells}) in (1, 2):
+) -> dict[str, list[int]]:
+    """The columns that say who is tested and which pictures search, known by what they hold."""
+    named = known.get("split", [])
+    unknown = sorted(set(range(len(header))).difference(*known.values()))
+    cells = {at: Counter(row[at].lower() for _, row in rows if row[at]) for at in named + unknown}
+    parts = {at: {cell: p for cell in cells[at] if (p := stated_part([cell]))} for at in cells}
+    roles = [at for at in cells if any(role == "query" for _, role in parts[at].values())]
+    sets = [at for at in unknown if 2 * sum(cells[at][c] for c in parts[at]) > cells[at].total()]
+    split = named or [at for at in sets if at not in roles] or sets or roles
+    for at in unknown:
+        words = re.findall("[a-z]+", header[at].lower())
+        said = {part_of(word.removeprefix("is")) or word for word in words}
+        unread = said & {*([] if roles else ROLES), *([] if split else [*PART_WORDS, "split"])}
+        if unread and cells[at] and cells[at].keys() <= FLAGS:
             raise ValueError(
                 f"{path}: the column {header[at]!r} seems to state a split; "
                 "name it 'split', and fill it with train, val, test, query or gallery"
             )
-    return found
+    found = {"split": split, "role": roles if set(split).isdisjoint(roles) else []}
+    return {column: places for column, places in found.items() if places}
 
 
 def _rows(text: str, delimiter: str, strict: bool) -> Iterator[tuple[int, list[str]]]:

@@ -8,7 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from vireid._files import StrPath
-from vireid.data._layout import MODALITY_HELP, PART_WORDS, modality_of, part_of, read_layout
+from vireid.data._layout import (
+    MODALITY_HELP,
+    PART_WORDS,
+    Part,
+    modality_of,
+    read_layout,
+    stated_part,
+)
 from vireid.data._split import DEFAULT_TEST_FRACTION, check_split, place
 from vireid.data._table import read_table
 from vireid.data._tree import MissingFilesError, Tree, existing_folder, some, walk_images
@@ -17,7 +24,7 @@ from vireid.data.records import Record, paired_people
 
 __all__ = ["read_csv", "read_folder"]
 
-Stated = list[tuple[Record, str | None]]  # Each record, and the part that the user put it in.
+Stated = list[tuple[Record, Part | None]]  # Each record, and the part that the user put it in.
 
 
 def read_folder(
@@ -63,7 +70,7 @@ def read_folder(
     tree.ignored += [tree.root / name for name in found.pop(tree.root, ())]
     stated: Stated = []
     for (folder, names), at in zip(found.items(), read_layout(tree.root, list(found)), strict=True):
-        labels = _label(at.identity), at.modality, at.camera and _label(at.camera)
+        labels = _label(at.identity), at.modality, _label(at.below[0]) if at.below else None
         stated += [(tree.record(folder, [name], *labels), at.part) for name in names]
     return _split(tree, tree.root, stated, test_fraction, seed)
 
@@ -122,7 +129,7 @@ def read_csv(
                 f"{table}, line {line}: unknown modality {row['modality']!r}. "
                 f"Modality words are {MODALITY_HELP}"
             )
-        if has_split and not part_of(row["split"]):
+        if has_split and not stated_part([row["split"]]):
             raise ValueError(
                 f"{table}, line {line}: expected a split of {', '.join(PART_WORDS)}; "
                 f"got {row['split']!r}"
@@ -134,7 +141,7 @@ def read_csv(
             record = replace(record, shape_paths=(tree.find(shape.parent, shape.name),))
         elif listed:
             unmapped[image] = line
-        stated.append((record, part_of(row["split"])))
+        stated.append((record, stated_part([row["role"], row["split"]])))
     dataset = _split(tree, table, stated, test_fraction, seed)
     if lines := [unmapped[r.paths[0]] for r in dataset.train if r.paths[0] in unmapped]:
         message = f"{table}, line {some(sorted(lines))}: a training image's shape cell is empty."
@@ -168,9 +175,9 @@ def _split(tree: Tree, root: Path, stated: Stated, fraction: float | None, seed:
     if any(record.camera for record, _ in stated):
         stated = [(r if r.camera else replace(r, camera=r.modality), part) for r, part in stated]
     stated.sort(key=lambda at: (at[0].identity, at[0].modality, at[0].camera, str(at[0].paths[0])))
-    records, named = [record for record, _ in stated], {part for _, part in stated}
+    records, named = [record for record, _ in stated], {part and part[0] for _, part in stated}
     paired = paired_people(records)
-    if not paired and "query" not in named:
+    if not paired and not any(part and part[1] for _, part in stated):
         visible = {record.identity for record in records if record.modality == "visible"}
         infrared = {record.identity for record in records} - visible
         raise ValueError(
@@ -193,15 +200,17 @@ def _split(tree: Tree, root: Path, stated: Stated, fraction: float | None, seed:
 
 
 def _stated_parts(root: Path, stated: Stated) -> dict[str, list[Record]]:
+    sets = {part[0] for _, part in stated if part}
+    if {"test", "eval"} <= sets:
+        raise ValueError(f"{root} has an eval or holdout set beside its test set; name one val")
+    scored = next((name for name in ("test", "eval") if name in sets), "val")
     parts = defaultdict(list)
     for record, part in stated:
         if part is None:
             raise ValueError(f"{root} states a split, but not for {record.paths[0]}")
-        parts[part].append(record)
+        parts[(part[1] or "test") if part[0] == scored else part[0]].append(record)
     if "query" in parts and "gallery" not in parts and "test" in parts:
         parts["gallery"] = parts.pop("test")
-    if "val" in parts and parts.keys() <= {"train", "val"}:
-        parts["test"] = parts.pop("val")
     tested = sorted(parts.keys() - {"train", "val"})
     if tested not in ([], ["test"], ["gallery", "query"]):
         raise ValueError(f"{root}: expected either test, or query and gallery; got {some(tested)}")
