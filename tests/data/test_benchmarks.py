@@ -294,10 +294,19 @@ def test_datasets_reach_spawned_workers(stock):
 def test_vcm_with_an_emptied_train_folder_left_over(tmp_path):
     images, _ = trees.write_vcm(tmp_path)
     expected = read_vcm(images)
-    for leftover in ("Train", "Test"):
-        (images / leftover).mkdir()
+    (images / "Test").mkdir()
+    for folder in list(images.glob("0*/*/D*")):
+        (images / "Train" / folder.relative_to(images)).mkdir(parents=True)
     found = read_vcm(images)
     assert (found.train, found.test) == (expected.train, expected.test)
+
+
+def test_a_stray_folder_in_a_benchmark_is_named(tmp_path):
+    images, _ = trees.write_llcm(tmp_path)
+    strays = {images / "test_vis/cam1/0004/more", images / "test_nir/cam02"}
+    for folder in strays:
+        folder.mkdir()
+    assert set(READERS["llcm"](images).ignored) == strays
 
 
 @pytest.mark.parametrize("keeps_lists", [True, False])

@@ -114,6 +114,8 @@ def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
             (parent / f"cam{number}", modality, number) for number in LLCM_CAMERAS["visible"]
         )
         cameras += [camera for camera in folders if camera[0].is_dir()]
+        beside = {parent / name for name in list_folder(parent)[0]}
+        tree.ignored += sorted(beside - {camera[0] for camera in cameras})
         lost += _lost_test_images(tree, kind, modality)
     test = _from_folders(tree, cameras, [tree.root / "idx" / "test_id.txt"]) + lost
     return _dataset(tree, "llcm", train, test)
@@ -176,8 +178,8 @@ def _from_folders(
         for name in list_folder(existing_folder(parent.name, parent))[0]:
             if name.isdecimal() and (identity := int(name)) in found:
                 folder = parent / name
-                _, images, others = list_folder(folder)
-                tree.ignored += [folder / other for other in others]
+                subfolders, images, others = list_folder(folder)
+                tree.ignored += [folder / other for other in subfolders + others]
                 found[identity] += [
                     tree.record(folder, [image], identity, modality, camera) for image in images
                 ]
@@ -223,10 +225,11 @@ def _tracklets(tree: Tree, lists: Path, part: str) -> list[Record]:
     """One record per row of a VCM track file; rows too short to be used get no frames."""
     name_file, track_file = lists / f"{part}_name.txt", lists / f"track_{part}_info.txt"
     lines = read_lines(name_file)
-    # A download may leave an empty Train/ behind, so the people's folders decide.
+    # A download may leave an emptied Train/ behind, so the people's pictures decide.
     people = {line[:4] for _, line in lines}
     places = [tree.root / name for name in (part.title(), part, "data", "")]
-    locate = cache(max(places, key=lambda at: sum((at / p).is_dir() for p in people)).joinpath)
+    home = max(places, key=lambda at: sum(any((at / p).glob("*/D*/[!.]*")) for p in people))
+    locate = cache(home.joinpath)
     records = []
     for number, row in read_rows(track_file):
         if len(row) != 5 or not 1 <= row[1] <= row[2] <= len(lines):
