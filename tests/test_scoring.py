@@ -63,6 +63,16 @@ def test_features_score_as_their_dataset_does(name, tmp_path):
     assert score(features, pair[0]).to_dict() == score(features, pair[1]).to_dict()
 
 
+@pytest.mark.parametrize("order", [lambda r: r.modality, lambda r: (r.identity, r.paths[0].name)])
+def test_a_test_set_in_another_order_than_its_protocol_is_refused(site, order):
+    dataset, embedder = read_folder(site, test_fraction=1), Embedder(CRI(2), trees.SIZE)
+    records = sorted(dataset.test, key=order)
+    with pytest.raises(ValueError, match="another order"):
+        score_model(embedder, replace(dataset, test=records))
+    with pytest.raises(ValueError, match="another order"):
+        score(embedder.embed_records(records), dataset.protocol())
+
+
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("change", ["none", "moved", "renamed", "new pictures"])
 def test_trained_people_are_refused(site, tmp_path, route, change):

@@ -50,6 +50,7 @@ class Protocol:
         transposed: If true, each of ``galleries`` searches ``query`` instead. Only LLCM's
             ``"deen"`` variant does that.
         identities: Those of the set that it was chosen for, by which other features are refused.
+        modalities: Likewise.
 
     Example:
         >>> protocol = Protocol("standard", [0], ([1, 2], [1, 3]))
@@ -64,6 +65,7 @@ class Protocol:
     use_cameras: bool = True
     transposed: bool = False
     identities: np.ndarray | None = field(default=None, init=False, repr=False)
+    modalities: np.ndarray | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         check_choice("rule", self.rule, RULES)

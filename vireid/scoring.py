@@ -17,7 +17,7 @@ from vireid.data.training_set import SOME_BENCHMARK
 from vireid.embedding import Embedder, load_embedder
 from vireid.evaluation import Report, choose_protocol, score
 from vireid.evaluation._reranker import rerankers
-from vireid.evaluation._score import trained_people
+from vireid.evaluation._score import check_fit, trained_people
 from vireid.features._outputs import check_features_output
 from vireid.models import ReIDModel
 from vireid.protocols import Protocol
@@ -114,6 +114,7 @@ def score_model(
     protocols = _protocols(dataset, every_setting, options)
     labels = replace(describe(dataset.test), trained=trained)
     for protocol in protocols:
+        check_fit(labels, protocol)
         trained_people(labels, protocol, allow_trained)
 
     used = np.unique(np.concatenate([r for p in protocols for r in (p.query, *p.galleries)]))

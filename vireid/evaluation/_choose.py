@@ -72,6 +72,7 @@ def choose_protocol(
         use_cameras=use_cameras,
     )
     object.__setattr__(protocol, "identities", identities)
+    object.__setattr__(protocol, "modalities", feature_set.modalities)
     return protocol
 
 

@@ -62,7 +62,7 @@ def score(
     """
     needed(feature_set, "identities", "scoring")
     protocol = choose_protocol(feature_set) if protocol is None else protocol
-    _check_fit(feature_set, protocol)
+    check_fit(feature_set, protocol)
     trained = trained_people(feature_set, protocol, allow_trained)
     chosen = rerankers(rerank, rerank_cameras)
     for reranker in chosen:
@@ -105,14 +105,15 @@ def trained_people(feature_set: FeatureSet, protocol: Protocol, allowed: bool) -
     return len(people)
 
 
-def _check_fit(feature_set: FeatureSet, protocol: Protocol) -> None:
+def check_fit(feature_set: FeatureSet, protocol: Protocol) -> None:
+    """Refuse a protocol that is for other items, or that cannot give these a meaningful score."""
     last = max(rows.max() for rows in (protocol.query, *protocol.galleries))
     if last >= len(feature_set):
         raise ValueError(
             f"protocol refers to row {last}, but there are {len(feature_set)} features"
         )
     identities = feature_set.identities
-    if protocol.identities is not None and not _same_people(protocol.identities, identities):
+    if protocol.identities is not None and not _same_items(protocol, feature_set):
         raise ValueError(
             f"protocol was made for a test set of {len(protocol.identities)} items, and these "
             f"{len(identities)} features are other items or in another order"
@@ -130,9 +131,11 @@ def _check_fit(feature_set: FeatureSet, protocol: Protocol) -> None:
             )
 
 
-def _same_people(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two lists of labels group the rows alike, whatever they call the people."""
-    if len(first) != len(second):
+def _same_items(chosen_for: Any, items: FeatureSet) -> bool:
+    """Whether the rows have the same modalities and people, whatever those are called."""
+    first, second = chosen_for.identities, items.identities
+    kinds = [one.modalities for one in (chosen_for, items) if one.modalities is not None]
+    if len(first) != len(second) or (kinds and (kinds[0] != kinds[-1]).any()):
         return False
     pairs = set(zip(first.tolist(), second.tolist(), strict=True))
     return len(pairs) == len(set(first.tolist())) == len(set(second.tolist()))
