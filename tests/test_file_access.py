@@ -1,3 +1,4 @@
+import json
 import os
 import stat
 import struct
@@ -5,8 +6,9 @@ import sys
 
 import pytest
 
-from vireid._files import atomic_write
+from vireid.evaluation import Report, save_reports
 from vireid.features import FeatureSet
+from vireid.metrics import Scores
 from vireid.search import Gallery
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX permissions")
@@ -35,6 +37,10 @@ def mode_of(path):
     return stat.S_IMODE(path.stat().st_mode)
 
 
+def report(value):
+    return Report(Scores([1.0] * 20, value, value, 5, 0), None, {})
+
+
 def save(path):
     gallery = Gallery()
     gallery.add(FeatureSet([[1.0, 0.0]], ["ann"]))
@@ -57,9 +63,23 @@ def test_a_new_file_follows_the_umask(file):
 def test_a_draft_is_private_from_its_creation(file, monkeypatch):
     file.chmod(0o600)
     monkeypatch.setattr(os, "fchmod", lambda *_: None)
-    with atomic_write(file):
-        (draft,) = set(file.parent.iterdir()) - {file}
-        assert mode_of(draft) == 0o600
+    save(file)
+    assert mode_of(file) == 0o600
+
+
+def test_a_report_that_is_set_aside_and_its_successor_stay_private(file):
+    path = file.with_name("report.json")
+    report(0.5).save(path)
+    path.chmod(0o600)
+    save_reports(path, [report(0.6)], replace=False)
+    assert mode_of(path) == mode_of(file.with_name("report.1.json")) == 0o600
+
+
+def test_a_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        report(0.5).save(pipe)
+        assert pipe.is_fifo() and json.load(reader)["plain"]["mean_ap"] == 0.5
 
 
 def test_the_group_is_kept(file, other_group):

@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -21,6 +22,10 @@ def atomic_write(path: StrPath) -> Iterator[BinaryIO]:
 
     Nobody may read it, even as a draft, who could not read the file that it replaces.
     """
+    if Path(path).is_char_device() or Path(path).is_fifo():  # Such as /dev/null or /dev/stdout.
+        with Path(path).open("wb") as file:
+            yield file
+        return
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -63,10 +68,16 @@ def _copy_access(source: Path, descriptor: int) -> None:
         os.fchmod(descriptor, mode)
 
 
-def stamp_of(file: Path) -> tuple[int, ...] | None:
-    """What changes whenever a file is replaced; None if there is no file."""
-    status = file.stat() if file.exists() else None
-    return status and (status.st_ino, status.st_mtime_ns)
+def stamp_of(archive: Path) -> tuple[int, ...] | None:
+    """What changes with a zip archive's content, whose checksums are at its end; None if absent.
+
+    Times and inode numbers will not do: ``touch``, or a network drive, changes them too.
+    """
+    with suppress(FileNotFoundError), archive.open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(0, size - 2**20))
+        return size, zlib.crc32(file.read())
+    return None
 
 
 def write_json(path: StrPath, content: Any) -> None:

@@ -86,6 +86,14 @@ def test_a_model_that_would_reload_as_another_is_refused(tmp_path):
         Run.create(tmp_path, RunSettings([0, 1])).save(Trainer(model), 1)
 
 
+def test_a_checkpoint_that_was_touched_or_copied_back_is_still_the_run_s_own(tmp_path, trainer):
+    (run := Run.create(tmp_path, SETTINGS)).save(trainer, 1)
+    (copy := tmp_path / "copy").write_bytes((tmp_path / "checkpoint.pt").read_bytes())
+    copy.replace(tmp_path / "checkpoint.pt")
+    run.save(trainer, 2)
+    assert Run.open(tmp_path).epoch == 2
+
+
 def test_the_second_of_two_writers_is_refused(tmp_path, trainer):
     first, second = (Run.create(tmp_path, SETTINGS) for _ in "ab")
     first.save(trainer, 1)

@@ -1,6 +1,7 @@
 """Files of reports."""
 
 import json
+import shutil
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -63,7 +64,7 @@ def save_reports(
         reports: From :func:`score`.
         summaries: From :func:`summarize`.
         replace: If false, no earlier score is lost. A file that has all these scores already stays
-            as it is, and any other is first renamed, as ``report.1.json``.
+            as it is, and any other is first copied, as ``report.1.json``.
 
     Example:
         >>> from vireid.metrics import Scores
@@ -75,7 +76,7 @@ def save_reports(
         if _holds(file, reports):
             return
         names = (file.with_stem(f"{file.stem}.{number}") for number in count(1))
-        file.rename(next(name for name in names if not name.exists()))
+        shutil.copy2(file, next(name for name in names if not name.exists()))
     if len(reports) == 1 and not summaries:
         return reports[0].save(path)
     lists = {
