@@ -163,6 +163,7 @@ def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
     if leaked := sorted({r.identity for r, on in zip(dataset.test, trained, strict=True) if on}):
         raise ValueError(
             f"{dataset.root}: the test people {some(leaked)} have pictures that the model trains "
-            "on under another name, or that its weights were trained on"
+            "on under another name, or that its weights were trained on; state a split that "
+            "tests other people, or train on everyone with a test fraction of 0"
         )
     return dataset
