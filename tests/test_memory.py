@@ -1,6 +1,7 @@
 """Limits on memory, and files that ask for more than there is."""
 
 import io
+import re
 import struct
 import sys
 import zipfile
@@ -11,15 +12,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 from scipy.io import savemat
 
-from vireid import _memory
 from vireid.data import Loader, check_dataset, load_image, load_shape, synthetic_dataset
 from vireid.features import load_features
 
-CPU, GB = torch.device("cpu"), 2**30
+GB = 2**30
 V2 = ("0::/slurm/job/step", "/ {} rw shared:9 - cgroup2 cgroup2 rw", "memory.max")
 V1 = (
     "5:cpu:/other\n4:memory:/slurm/job/step\n0::/",
@@ -36,22 +35,47 @@ def dataset(tmp_path):
 
 
 @pytest.fixture
-def node(tmp_path, monkeypatch):
+def proc(monkeypatch):
+    """Files that stand in for those under /proc."""
+    if sys.platform != "linux":
+        pytest.skip("reads /proc")
+    files, read = {}, Path.read_bytes
+
+    def read_bytes(path):
+        return files.get(str(path), "").encode() if path.is_relative_to("/proc") else read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+    return files
+
+
+@pytest.fixture
+def node(tmp_path, proc):
     """Describes a node with 512 GB free, on which this process holds 1 GB."""
 
     def describe(groups, mount, files):
-        files = {f"cgroup/{name}": content for name, content in files.items()} | {
-            "proc/meminfo": f"MemAvailable: {512 * 2**20} kB",
-            "proc/self/status": f"VmRSS:\t{2**20} kB",
-            "proc/self/cgroup": groups,
-            "proc/self/mountinfo": "30 20 0:26 " + mount.format(tmp_path / "cgroup"),
-        }
+        proc["/proc/meminfo"] = f"MemAvailable: {512 * 2**20} kB"
+        proc["/proc/self/status"] = f"VmRSS:\t{2**20} kB"
+        proc["/proc/self/cgroup"] = groups
+        proc["/proc/self/mountinfo"] = "30 20 0:26 " + mount.format(tmp_path)
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{content}\n")
-        monkeypatch.setattr(_memory, "PROC", tmp_path / "proc")
 
     return describe
+
+
+def write_800_gb(file, version="5", dtype=float):
+    savemat(file, {"query_f": np.ones((3, 7), dtype)}, format=version)
+    sizes = struct.pack("2i", 3, 7), struct.pack("2i", 10**6, 10**5)
+    file.write_bytes(file.read_bytes().replace(*sizes))
+    return file
+
+
+def free_gibibytes(folder):
+    """As the refusal of a huge file gives them."""
+    with pytest.raises(ValueError, match="is free") as refusal:
+        load_features(write_800_gb(folder / "huge.mat"))
+    return round(float(re.search(r"but (\S+) GB", str(refusal.value))[1]) * 1e9 / GB, 2)
 
 
 @contextmanager
@@ -68,34 +92,32 @@ def room_for(size, limit="RLIMIT_AS", usage="VmSize:"):
         resource.setrlimit(kind, before)
 
 
-@on_linux
 @pytest.mark.parametrize("layout", [V2, V1, V1_IN_CONTAINER])
 @pytest.mark.parametrize("level", [".", "slurm/job", "slurm/job/step"])
-def test_the_tightest_cgroup_above_the_process_decides(node, layout, level):
+def test_the_tightest_cgroup_above_the_process_decides(node, layout, level, tmp_path):
     groups, mount, name = layout
     limits = {".": "max", "slurm": 64 * GB, "slurm/job/step": "max", "other": GB, level: 32 * GB}
     node(groups, mount, {f"{folder}/{name}": limit for folder, limit in limits.items()})
-    assert _memory.available_bytes(CPU) == 31 * GB
+    assert free_gibibytes(tmp_path) == 31
 
 
-@on_linux
 @pytest.mark.parametrize(("layout", "held"), [(V2, "anon"), (V1, "total_rss")])
-def test_the_other_processes_of_a_job_count_but_file_caches_do_not(node, layout, held):
+def test_the_other_processes_of_a_job_count_but_file_caches_do_not(node, layout, held, tmp_path):
     groups, mount, name = layout
     usage = f"{held} {10 * GB}\nfile {20 * GB}\ntotal_cache {20 * GB}\n{held}_huge {GB}"
     node(groups, mount, {f"slurm/job/{name}": 32 * GB, "slurm/job/memory.stat": usage})
-    assert _memory.available_bytes(CPU) == 22 * GB
+    assert free_gibibytes(tmp_path) == 22
 
 
 @on_linux
 @pytest.mark.parametrize("limit", [("RLIMIT_AS", "VmSize:"), ("RLIMIT_DATA", "VmData:")])
-def test_ulimit_counts(limit):
+def test_ulimit_counts(limit, tmp_path):
     with room_for(GB // 8, *limit):
-        assert GB // 16 < _memory.available_bytes(CPU) < GB // 7
+        assert 1 / 16 < free_gibibytes(tmp_path) < 1 / 7
 
 
-def test_nothing_is_cached_when_nothing_is_free(dataset, monkeypatch):
-    monkeypatch.setattr("vireid.data.loader.available_bytes", lambda _: 0)
+def test_nothing_is_cached_when_nothing_is_free(dataset, proc):
+    proc["/proc/meminfo"] = "MemAvailable: 0 kB"
     loader = Loader(dataset.train, (8, 4))
     assert next(loader.batches([[0]])).images.any()
     Image.new("RGB", (4, 8)).save(dataset.train[0].paths[0])
@@ -124,19 +146,11 @@ def test_a_feature_file_that_declares_800_gb_is_named(tmp_path):
         load_features(tmp_path / "huge.npz")
 
 
-@on_linux
-@pytest.mark.parametrize(
-    ("version", "values"),
-    [("4", np.ones((3, 7))), ("5", np.ones((3, 7))), ("5", np.ones((3, 7), object))],
-)
-def test_a_matlab_file_that_declares_800_gb_is_named(node, version, values, tmp_path):
+@pytest.mark.parametrize(("version", "dtype"), [("4", float), ("5", float), ("5", object)])
+def test_a_matlab_file_that_declares_800_gb_is_named(node, version, dtype, tmp_path):
     node(*V2[:2], {})
-    savemat(file := tmp_path / "huge.mat", {"query_f": values}, format=version)
-    file.write_bytes(
-        file.read_bytes().replace(struct.pack("2i", 3, 7), struct.pack("2i", 10**6, 10**5))
-    )
     with pytest.raises(ValueError, match=r"huge\.mat needs 800\.00 GB"):
-        load_features(file)
+        load_features(write_800_gb(tmp_path / "huge.mat", version, dtype))
 
 
 def save_matlab(path, values):
@@ -156,15 +170,15 @@ def save_matlab(path, values):
         ("big.png", lambda path, _: Image.new("RGB", (5000, 5000)).save(path), load_image),
     ],
 )
-def test_a_whole_file_that_does_not_fit_is_named(name, save, load, tmp_path, monkeypatch):
+def test_a_whole_file_that_does_not_fit_is_named(name, save, load, tmp_path, proc, monkeypatch):
     def fail(*_, **__):
         raise MemoryError
 
     save(tmp_path / name, np.zeros((5000, 5000), np.float32))
-    monkeypatch.setattr(_memory, "available_bytes", lambda _: 10**7)
+    proc["/proc/meminfo"] = "MemAvailable: 10000 kB"
     with pytest.raises(ValueError, match=f"{name}.*needs 0.10 GB of memory, but 0.01 GB is free"):
         load(tmp_path / name)
-    monkeypatch.setattr(_memory, "available_bytes", lambda _: None)
+    proc.clear()
     for reader in (
         "numpy.load",
         "numpy.lib.format.read_array",
@@ -198,7 +212,7 @@ def test_an_absurd_image_size_is_refused_with_the_limit(dataset):
             use(source, size)
 
 
-def test_a_batch_that_does_not_fit_names_its_size(dataset, monkeypatch):
-    monkeypatch.setattr(_memory, "available_bytes", lambda _: 10**7)
+def test_a_batch_that_does_not_fit_names_its_size(dataset, proc):
+    proc["/proc/meminfo"] = "MemAvailable: 10000 kB"
     with pytest.raises(ValueError, match=r"batch of 2 at image_size \(4000, 4000\) needs 0\.10 GB"):
         next(Loader(dataset.train, (4000, 4000)).batches([[0, 1]]))
