@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.models.small import as_if_trained, batch, narrow_resnet
 from vireid.embedding import Embedder
-from vireid.models import CRI, InferenceNetwork, ScRL, _agreement
+from vireid.models import CRI, InferenceNetwork, ScRL
 
 
 def least_cosine(network, model, images, infrared, device="cpu"):
@@ -26,10 +26,10 @@ class Magnifier(nn.Module):
         return self.conv(images).flatten(1).float().sin()
 
 
-@pytest.fixture
-def unsampled(monkeypatch):
-    """Only the first batch is compared as a matter of course."""
-    monkeypatch.setattr(_agreement, "FIRST_COMPARED", 1)
+def settle(network, images, infrared):
+    """Embed the first 64 images, which are all compared with float32."""
+    for _ in range(-(-64 // len(images))):
+        network(images, infrared)
 
 
 @pytest.mark.parametrize("kind", [ScRL, CRI])
@@ -52,28 +52,26 @@ def test_a_model_that_magnifies_rounding_gets_float32(precision, device):
     assert network.precision == torch.float32
 
 
-@pytest.mark.usefixtures("unsampled")
 def test_overflow_inside_a_later_batch_gets_float32(device):
     model, (images, infrared, _, _) = as_if_trained(CRI(3, narrow_resnet())), batch()
     with torch.no_grad():
         model.appearance.stages[1][0].bn1.weight *= 1000
     network = InferenceNetwork(model, device, precision=torch.float16)
-    network(images.to(device), infrared.to(device))
+    settle(network, images.to(device), infrared.to(device))
     assert network.precision == torch.float16
     images[3] *= 1000
     assert least_cosine(network, model, images, infrared, device) > 0.999
     assert network.precision == torch.float32
 
 
-@pytest.mark.usefixtures("unsampled")
-def test_later_batches_are_sampled_too(monkeypatch):
-    monkeypatch.setattr(_agreement, "INTERVAL", 12)
-    images, infrared, _, _ = batch()
+def test_later_batches_are_sampled_too():
+    images, infrared = torch.randn(1024, 3, 16, 16), torch.zeros(1024, dtype=torch.bool)
     network, used = InferenceNetwork(Magnifier(), precision=torch.float16), []
-    for scale in (1, 1, 1000):
+    settle(network, images[:16], infrared[:16])
+    for scale in (1, 1000):
         network(scale * images, infrared)
         used.append(network.precision)
-    assert used == [torch.float16, torch.float16, torch.float32]
+    assert used == [torch.float16, torch.float32]
 
 
 def test_a_blank_first_batch_does_not_settle_it():
