@@ -83,6 +83,30 @@ def tokens_first():
     return TokensFirst(), {"isr_after": ["blocks.0"], "last_stage": "blocks.2"}
 
 
+class Nesting(nn.Linear):
+    def forward(self, hidden):
+        return (super().forward(hidden).tanh(), None), 8, 4
+
+
+class ByKeyword(nn.Module):
+    """Features given by keyword, and returned inside a tuple's tuple, as in PVT."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Conv2d(3, 24, 8, 8)
+        self.blocks = nn.ModuleList(Nesting(24, 24) for _ in "abc")
+
+    def forward(self, images):
+        tokens = self.embed(images).flatten(2).mT
+        for block in self.blocks:
+            (tokens, _), *_ = block(hidden=tokens)
+        return tokens
+
+
+def by_keyword():
+    return ByKeyword(), {"isr_after": ["blocks.0"], "last_stage": ["blocks.1", "blocks.2"]}
+
+
 class TwoStreams(nn.Module):
     """AGW's way: a stem for each modality, visible rows first, and stages run block by block."""
 
@@ -119,3 +143,4 @@ def masked():
 
 
 NETWORKS = [convnext, vit, swin, timm_resnet, dinov2, clip, tokens_first, two_streams, masked]
+NETWORKS += [by_keyword]

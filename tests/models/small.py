@@ -20,6 +20,13 @@ def narrow_resnet(block=BasicBlock, width=16):
 BLOCKS = (BasicBlock, Bottleneck)
 
 
+class Flattening(nn.Module):
+    """Takes a view that a channels-last map refuses."""
+
+    def forward(self, maps):
+        return maps.view(len(maps), -1).tanh().view_as(maps)
+
+
 def as_if_trained(model):
     """Give every BN its own values, so that no attention is the identity and the stems differ."""
     for norm in model.modules():

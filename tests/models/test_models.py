@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.flop_counter import FlopCounterMode
+from torchvision.models.resnet import BasicBlock, ResNet
 
-from tests.models.small import BLOCKS, as_if_trained, batch, narrow_resnet
+from tests.models.small import BLOCKS, Flattening, as_if_trained, batch, narrow_resnet
 from vireid.losses import hetero_centre_triplet_loss
 from vireid.models import ABLATIONS, CRI, Baseline, Head, InferenceNetwork, ReIDModel, ScRL
 from vireid.models.inference import inference_copy
@@ -193,9 +195,15 @@ def with_group_norm(resnet):
 
 
 def with_pooled_shortcut(resnet):
-    conv, norm = resnet.layer2[0].downsample
-    conv.stride = (1, 1)
-    resnet.layer2[0].downsample = nn.Sequential(nn.AvgPool2d(2), conv, norm)
+    for block in (resnet.layer2[0], resnet.layer4[0]):
+        conv, norm = block.downsample
+        conv.stride = (1, 1)
+        block.downsample = nn.Sequential(nn.AvgPool2d(2), conv, norm)
+
+
+class Reaching(nn.Sequential):
+    def forward(self, maps):
+        return self[0](maps) + self[0].downsample(maps)
 
 
 CHANGES = {
@@ -205,6 +213,9 @@ CHANGES = {
     "one InstanceNorm": lambda net: setattr(net.layer1[0], "bn2", nn.InstanceNorm2d(16)),
     "reflected padding": lambda net: setattr(net.layer1[0].conv1, "padding_mode", "reflect"),
     "a hook": lambda net: net.layer3[0].conv1.register_forward_hook(lambda _, __, y: y.tanh()),
+    "a hook on the stem": lambda net: net.bn1.register_forward_hook(lambda _, __, y: y.tanh()),
+    "a view after a stage": lambda net: net.layer2.append(Flattening()),
+    "a block's layer used": lambda net: setattr(net, "layer3", Reaching(net.layer3[0])),
     "a small stem": lambda net: setattr(net, "conv1", nn.Conv2d(3, 16, 3, 1, 1)),
     "no pooling": lambda net: setattr(net, "maxpool", nn.Identity()),
 }
@@ -220,6 +231,82 @@ def test_a_changed_resnet_runs_as_itself_on_both_paths(kind, change):
     torch.testing.assert_close(model.appearance.stem(images, infrared), stem)
     fast = InferenceNetwork(as_if_trained(model))(images, infrared)
     torch.testing.assert_close(fast, model.embed(images, infrared), atol=1e-5, rtol=0)
+
+
+def test_a_patched_block_class_is_not_folded(monkeypatch):
+    forward, (images, infrared, _, _) = BasicBlock.forward, batch()
+    monkeypatch.setattr(BasicBlock, "forward", lambda block, maps: forward(block, maps).tanh())
+    model = Baseline(3, narrow_resnet())
+    fast = InferenceNetwork(model)(images, infrared)
+    torch.testing.assert_close(fast, model.embed(images, infrared))
+
+
+def test_a_patched_block_trains_the_models_own_weights():
+    resnet, (images, infrared, _, _) = narrow_resnet(), batch()
+    forward = resnet.layer2[0].forward
+    resnet.layer2[0].forward = lambda maps: forward(maps).tanh()
+    model = as_if_trained(Baseline(3, resnet))
+    fast = InferenceNetwork(model)(images, infrared)
+    torch.testing.assert_close(fast, model.embed(images, infrared), atol=1e-5, rtol=0)
+    model(images, infrared)["appearance"].pooled.sum().backward()
+    assert all(weight.grad is not None for weight in model.appearance.parameters())
+
+
+def test_features_that_a_hook_collects_are_the_copys_own():
+    class Collecting(Mine):
+        def __init__(self):
+            super().__init__(3)
+            self.shape[0].register_forward_hook(lambda _, __, maps: setattr(self, "early", maps))
+
+        def maps(self, images, infrared, shapes=None):
+            self.shape(images)
+            return {"body": self.early}
+
+    model, (images, infrared, others, _) = Collecting(), batch()
+    model(others, infrared)
+    fast = InferenceNetwork(model)(images, infrared)
+    torch.testing.assert_close(fast, model.embed(images, infrared))
+
+
+def test_a_resnet_subclass_may_change_its_head_but_not_what_comes_before():
+    class Headless(ResNet):
+        def forward(self, images):
+            return super().forward(images).relu()
+
+    class Whitening(ResNet):
+        def forward(self, images):
+            return super().forward(F.instance_norm(images))
+
+    assert CRI(3, Headless(BasicBlock, [1] * 4))
+    with pytest.raises(ValueError, match="wrap it in a Backbone"):
+        CRI(3, Whitening(BasicBlock, [1] * 4))
+
+
+def test_embedding_gives_a_layer_its_mode_back_through_train():
+    class Merging(nn.Identity):  # As LoRA's layers merge their weights for evaluation.
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model, (images, infrared, _, _) = Mine(3, Merging), batch()
+    model.heads.eval()
+    model.embed(images, infrared)
+    assert model.training and not model.shape[1].merged and not model.heads["body"].neck.training
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: prune.l1_unstructured(model.shape[0], "weight", 0.5),
+        lambda model: model.heads.update({"twin": model.heads["body"]}),
+        lambda model: setattr(model.heads["body"], "neck", nn.Identity()),
+    ],
+)
+def test_a_pruned_layer_a_shared_head_or_no_neck_is_embedded(change):
+    model, (images, infrared, _, _) = Mine(3), batch()
+    change(model)
+    fast = InferenceNetwork(model)(images, infrared)
+    torch.testing.assert_close(fast, model.embed(images, infrared))
 
 
 def test_every_layer_is_called_so_that_its_hooks_fire():

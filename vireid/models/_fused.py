@@ -12,6 +12,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from vireid.models._resnet import OneStem, TwoStems
+from vireid.models._stock import is_untouched
 from vireid.modules._rows import RowBatchNorm2d
 
 DEPTHS = {BasicBlock: (1, 2), Bottleneck: (1, 2, 3)}
@@ -24,7 +25,7 @@ def fuse_layers(module: nn.Module) -> None:
             setattr(module, name, FusedStem(child))  # type: ignore[arg-type]
         elif _is_plain_block(child):
             setattr(module, name, FusedBlock(child))
-        elif _is_untouched(child, deep=False):
+        elif is_untouched(child, deep=False):
             fuse_layers(child)
 
 
@@ -35,14 +36,6 @@ def cast_fused_layers(module: nn.Module, dtype: torch.dtype) -> None:
             layer.to(dtype)
 
 
-def _is_untouched(module: nn.Module, deep: bool = True) -> bool:
-    """Whether calling it runs its class's code and nothing else."""
-    return not any(
-        layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
-        for layer in (module.modules() if deep else [module])
-    )
-
-
 def _folds(conv: object, norm: object) -> bool:
     if type(conv) is not nn.Conv2d or type(norm) not in (nn.BatchNorm2d, RowBatchNorm2d):
         return False
@@ -51,7 +44,7 @@ def _folds(conv: object, norm: object) -> bool:
 
 
 def _is_plain_block(block: Any) -> bool:
-    if type(block) not in DEPTHS or type(block.relu) is not nn.ReLU or not _is_untouched(block):
+    if type(block) not in DEPTHS or type(block.relu) is not nn.ReLU or not is_untouched(block):
         return False
     pairs = _pairs(block)
     if (shortcut := block.downsample) is not None:
@@ -60,7 +53,7 @@ def _is_plain_block(block: Any) -> bool:
 
 
 def _is_plain_stem(stem: Any) -> bool:
-    if type(stem) not in (OneStem, TwoStems) or not _is_untouched(stem):
+    if type(stem) not in (OneStem, TwoStems) or not is_untouched(stem):
         return False
     sides = _sides(stem)
     alike = len({side.conv1.extra_repr() for side in sides}) == 1

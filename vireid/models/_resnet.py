@@ -1,14 +1,19 @@
 """A torchvision ResNet, cut into a stem and four stages."""
 
-import copy
 from collections.abc import Callable
+from contextlib import suppress
 
+import torch
 import torchvision
 from torch import Tensor, nn
 from torchvision.models import ResNet
 
 from vireid._files import StrPath
+from vireid.models._copy import copy_of
+from vireid.models._probe import noise
+from vireid.models._stock import is_untouched
 from vireid.models._taps import Reading
+from vireid.models.model import evaluating
 from vireid.models.weights import load_strictly, read_state
 from vireid.modules._rows import RowBatchNorm2d, normalise_rows
 
@@ -21,7 +26,7 @@ class OneStem(nn.Module):
 
     def __init__(self, resnet: ResNet) -> None:
         super().__init__()
-        self.conv1, self.bn1 = copy.deepcopy((resnet.conv1, resnet.bn1))
+        self.conv1, self.bn1 = copy_of((resnet.conv1, resnet.bn1))
         self.finish = _activation_and_pool(resnet)
 
     def forward(self, images: Tensor, infrared: Tensor) -> Tensor:
@@ -34,7 +39,7 @@ class TwoStems(nn.Module):
     def __init__(self, resnet: ResNet) -> None:
         super().__init__()
         self.visible, self.infrared = (
-            nn.ModuleDict({"conv1": copy.deepcopy(resnet.conv1), "bn1": _by_rows(resnet.bn1)})
+            nn.ModuleDict({"conv1": copy_of(resnet.conv1), "bn1": _by_rows(resnet.bn1)})
             for _ in range(2)
         )
         self.finish = _activation_and_pool(resnet)
@@ -48,7 +53,7 @@ class TwoStems(nn.Module):
 
 
 def _activation_and_pool(resnet: ResNet) -> nn.Sequential:
-    activation, pool = copy.deepcopy((resnet.relu, resnet.maxpool))
+    activation, pool = copy_of((resnet.relu, resnet.maxpool))
     if (type(activation), type(pool)) == (nn.ReLU, nn.MaxPool2d):
         # The two commute, and pooling first leaves the ReLU a quarter of the work.
         return nn.Sequential(pool, activation)
@@ -57,12 +62,21 @@ def _activation_and_pool(resnet: ResNet) -> nn.Sequential:
 
 def _by_rows(norm: nn.Module) -> nn.Module:
     """A copy of ``norm``; of plain BN, one that can leave rows out at no cost."""
-    if type(norm) is not nn.BatchNorm2d or not (norm.affine and norm.track_running_stats):
-        return copy.deepcopy(norm)
+    if type(norm) is not nn.BatchNorm2d or not (
+        norm.affine and norm.track_running_stats and is_untouched(norm)
+    ):
+        return copy_of(norm)
     own = RowBatchNorm2d(norm.num_features, norm.eps, norm.momentum).train(norm.training)
     own.requires_grad_(norm.weight.requires_grad)
-    own.load_state_dict(copy.deepcopy(norm.state_dict()), assign=True)
+    own.load_state_dict(copy_of(norm.state_dict()), assign=True)
     return own
+
+
+def _width(stage: nn.Module) -> int:
+    for block in stage.modules():
+        if isinstance(conv := getattr(block, "conv3", getattr(block, "conv2", None)), nn.Conv2d):
+            return conv.out_channels
+    raise ValueError("this ResNet's blocks are unlike torchvision's: wrap it in a Backbone")
 
 
 class Stream(nn.Module):
@@ -71,12 +85,14 @@ class Stream(nn.Module):
     def __init__(self, resnet: ResNet, *, two_stems: bool) -> None:
         super().__init__()
         self.stem: nn.Module = TwoStems(resnet) if two_stems else OneStem(resnet)
-        stages = copy.deepcopy([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4])
+        stages = copy_of([resnet.layer1, resnet.layer2, resnet.layer3, resnet.layer4])
         for layer in stages[-1].modules():
             if isinstance(layer, nn.Conv2d):
                 layer.stride = (1, 1)
+            elif isinstance(layer, nn.AvgPool2d) and layer.kernel_size == layer.stride:
+                layer.kernel_size = layer.stride = 1  # ResNet-D's shortcut.
         self.stages = nn.ModuleList(stages)
-        self.channels = [getattr(s[-1], "conv3", s[-1].conv2).out_channels for s in stages]
+        self.channels = list(map(_width, stages))
 
     def forward(self, images: Tensor, infrared: Tensor) -> list[Tensor]:
         maps = [self.stem(images, infrared)]
@@ -110,10 +126,16 @@ class StreamTaps:
 def make_resnet(backbone: str | ResNet, weights: StrPath | None) -> ResNet:
     """The named torchvision ResNet, or a copy of the given one, with ``weights`` loaded."""
     is_name = isinstance(backbone, str)
-    resnet: ResNet = torchvision.models.get_model(backbone) if is_name else copy.deepcopy(backbone)
+    resnet: ResNet = torchvision.models.get_model(backbone) if is_name else copy_of(backbone)
     if others := [name for name, _ in resnet.named_children() if name not in RESNET_LAYERS]:
         raise ValueError(
             f"this ResNet has layers of its own, {', '.join(others)}, which would be left out: "
+            "wrap it in a Backbone"
+        )
+    is_stock = type(resnet) is ResNet and is_untouched(resnet, deep=False)
+    if not is_stock and not _only_runs_its_layers(resnet):
+        raise ValueError(
+            "this ResNet does more than run its layers in turn, which would be left out: "
             "wrap it in a Backbone"
         )
     if weights is not None:
@@ -121,3 +143,16 @@ def make_resnet(backbone: str | ResNet, weights: StrPath | None) -> ResNet:
         state = {k: v for k, v in read_state(weights).items() if not k.startswith("fc.")}
         load_strictly(resnet, state, weights)
     return resnet
+
+
+@torch.no_grad()
+def _only_runs_its_layers(resnet: ResNet) -> bool:
+    """Up to the last stage's map. What follows is a head, and may even fail."""
+    images, seen = noise(next(resnet.parameters()), (64, 32)), []
+    hook = resnet.layer4.register_forward_hook(lambda *call: seen.append(call[2].clone()))
+    with hook, evaluating(resnet):
+        with suppress(Exception):
+            resnet(images.clone())
+        for name in ("conv1", "bn1", "relu", "maxpool", "layer1", "layer2", "layer3", "layer4"):
+            images = getattr(resnet, name)(images)
+    return len(seen) == 2 and (images.is_meta or seen[0].equal(images))

@@ -1,6 +1,5 @@
 """Reading the layers of a network that is not ours, and putting ISR between them."""
 
-import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from vireid._normalisation import DEVIATION, MEAN
+from vireid.models._copy import copy_of
 
 Call = Callable[[nn.Module, Tensor, Tensor], Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -40,8 +40,11 @@ class Chain(nn.ModuleList):
     def forward(self, inputs: Sequence[Inputs]) -> Any:
         output = None
         for layer, (arguments, keywords) in zip(self, inputs, strict=True):
-            first = arguments[:1] if output is None else (features_in(output),)
-            output = layer(*first, *arguments[1:], **keywords)
+            if output is not None and arguments:
+                arguments = _with_features(arguments, features_in(output))
+            elif output is not None:
+                keywords = _with_features(keywords, features_in(output))
+            output = layer(*arguments, **keywords)
         return output
 
 
@@ -89,7 +92,7 @@ class Taps:
 
     def copy_for_shapes(self, network: nn.Module) -> nn.Module:
         """The shape stream. Its hooks stay, because checkpointing needs them again in backward."""
-        stream = copy.deepcopy(network).requires_grad_()
+        stream = copy_of(network).requires_grad_()
         for at, name in enumerate(self.outputs):
             ends(stream, name)[1].register_forward_hook(partial(_restore, at))
         return stream
@@ -213,9 +216,10 @@ def call_two_streams(network: nn.Module, images: Tensor, infrared: Tensor) -> An
 
 def features_in(output: Any) -> Any:
     """A layer's main result: itself, or the first of several. None if that is no tensor."""
-    first = output[0] if isinstance(output, tuple | list) and output else output
-    first = next(iter(first.values()), None) if isinstance(first, Mapping) else first
-    return first if isinstance(first, Tensor) else None
+    output = list(output.values()) if isinstance(output, Mapping) else output
+    if isinstance(output, tuple | list) and output:
+        return features_in(output[0])
+    return output if isinstance(output, Tensor) else None
 
 
 def ends(network: nn.Module, name: str) -> tuple[nn.Module, nn.Module]:
@@ -236,10 +240,11 @@ def _has_weights(layer: nn.Module) -> bool:
 
 
 def _with_features(output: Any, features: Tensor) -> Any:
-    if isinstance(output, Tensor):
+    if not isinstance(output, tuple | list | Mapping):
         return features
     if isinstance(output, Mapping):
-        return type(output)(**{**output, next(iter(output)): features})
+        key = next(iter(output))
+        return type(output)(**{**output, key: _with_features(output[key], features)})
     parts = [_with_features(output[0], features), *output[1:]]
     return type(output)(*parts) if hasattr(output, "_fields") else type(output)(parts)
 

@@ -1,6 +1,5 @@
 """The part of a model that embeds, made fast."""
 
-import copy
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,11 +14,11 @@ from vireid._autocast import autocast_off
 from vireid._checks import check_choice
 from vireid._precision import full_float32
 from vireid.models._agreement import Agreement
+from vireid.models._copy import copy_of
 from vireid.models._fused import cast_fused_layers, fuse_layers
 from vireid.models._resnet import StreamTaps
-from vireid.models.baseline import CRI, Baseline
+from vireid.models._stock import is_library_code
 from vireid.models.model import Branch, Gather, Head, ReIDModel, join
-from vireid.models.scrl import ScRL
 
 Network = ReIDModel | Callable[[Tensor, Tensor], Tensor]
 
@@ -82,12 +81,14 @@ def inference_copy(model: Network, parts: Sequence[str] | None = None) -> ReIDMo
         raise ValueError(f"parts must be a non-empty list of branch names, got {parts!r}")
     for part in parts:
         check_choice("each part", part, list(model.heads))
-    unused = [head for name, head in model.heads.items() if name not in parts]
-    unused += [h.classifier for h in model.heads.values() if isinstance(h, Head) and h.classifier]
+    unused = [f"heads.{name}." for name in model.heads if name not in parts]
+    unused += [f"heads.{name}.classifier." for name in parts if isinstance(model.heads[name], Head)]
     if "shape" in model.heads and "shape" not in parts:
-        unused += [getattr(model, name) for name in ("shape", "isr") if hasattr(model, name)]
-    # Seeding deepcopy's memo drops these without copying them first.
-    kept = copy.deepcopy(model, {id(module): None for module in unused})
+        unused += ["shape.", "isr."]
+    layers = list(model.named_modules(remove_duplicate=False))  # A layer may have two names.
+    used = {id(layer) for name, layer in layers if not f"{name}.".startswith(tuple(unused))}
+    # Seeding deepcopy's memo drops the others without copying them first.
+    kept = copy_of(model, {id(one): None for _, one in layers if id(one) not in used})
     kept.heads = nn.ModuleDict({part: kept.heads[part] for part in parts})
     kept.parts = tuple(parts)
     return kept.float().eval().requires_grad_(False)
@@ -111,7 +112,7 @@ class InferenceNetwork(nn.Module):
 
     Batch normalisation, residuals and ReLUs are folded into the convolutions of this library's
     models on torchvision ResNets, wherever a block is exactly torchvision's, and the shape stream
-    is dropped. It needs no compiler.
+    is dropped. A model with code of your own in it is not folded. It needs no compiler.
 
     A precision below float32 is kept only while it agrees with float32, the aim being a cosine of
     0.999 for every image. Up to 16 images of each batch are embedded both ways until 64 have been,
@@ -149,9 +150,8 @@ class InferenceNetwork(nn.Module):
         super().__init__()
         check_choice("precision", precision, (None, torch.float32, torch.float16, torch.bfloat16))
         self.model = inference_copy(model, parts).to(device)
-        # Other code may reach into the layers, or fail under autocast.
-        is_stock = type(self.model) in (ScRL, Baseline, CRI)
-        is_folded = is_stock and isinstance(self.model.taps, StreamTaps)
+        self._is_stock = not isinstance(self.model, Plain) and is_library_code(self.model)
+        is_folded = self._is_stock and isinstance(self.model.taps, StreamTaps)
         if is_folded:
             fuse_layers(self.model)
         weight = next(self.model.parameters(), None)
@@ -159,7 +159,7 @@ class InferenceNetwork(nn.Module):
         self._shortcuts: list[_Shortcut] = []
         half = precision or (torch.float16 if on_cuda and is_folded else torch.float32)
         if half != torch.float32:
-            halved = copy.deepcopy(self.model) if is_folded else self.model
+            halved = copy_of(self.model) if is_folded else self.model
             cast_fused_layers(halved, half)
             self._shortcuts.append(_Shortcut(halved, half, Agreement()))
         if on_cuda and precision != torch.float32:
@@ -180,6 +180,8 @@ class InferenceNetwork(nn.Module):
         """``(B, D)`` float32 embeddings of unit length; the arguments are :class:`ReIDModel`'s."""
         self.model.check_inputs(images, infrared, shapes)
         inputs = [images, infrared] if shapes is None else [images, infrared, shapes]
+        if not self._is_stock:  # Decoded pictures are channels-last.
+            inputs = [tensor.contiguous() for tensor in inputs]
         for shortcut in self._shortcuts:
             with shortcut.context(images):
                 embeddings = _embed(shortcut.model, *inputs)

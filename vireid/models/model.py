@@ -69,7 +69,9 @@ class Head(nn.Module):
 
     def forward(self, maps: Tensor, frames: int = 1, gather: Gather | None = None) -> Branch:
         """The branch of a batch in which each ``frames`` rows are one tracklet."""
-        pooled = self.pool(maps).to(self.neck.weight.dtype).unflatten(0, (-1, frames)).mean(1)
+        pooled, weight = self.pool(maps), getattr(self.neck, "weight", None)
+        pooled = pooled if weight is None else pooled.to(weight.dtype)
+        pooled = pooled.unflatten(0, (-1, frames)).mean(1)
         pooled = gather(pooled) if gather else pooled
         normalized = self.neck(pooled)
         logits = None if self.classifier is None else self.classifier(normalized)
@@ -232,11 +234,13 @@ def beside(network: nn.Module, model: nn.Module) -> None:
 @contextmanager
 def evaluating(network: nn.Module) -> Iterator[None]:
     """Evaluation mode, after which each layer gets its own mode back."""
-    training = [module for module in network.modules() if module.training]
-    if training:
+    modes = {module: module.training for module in network.modules()}
+    if any(modes.values()):
         network.eval()
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        # Through train(), where a layer may drop a cache or unmerge weights. Parents come first.
+        for module, training in modes.items():
+            if module.training != training:
+                module.train(training)
