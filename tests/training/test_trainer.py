@@ -1,7 +1,9 @@
 import copy
+import io
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -236,7 +238,13 @@ def test_the_users_own_recipe_equals_a_plain_loop_and_resumes(by):
 
 
 @pytest.mark.parametrize(
-    "change", [{"optimizer": torch.optim.Adam}, {"label_smoothing": 0}, {"loss_weights": None}]
+    "change",
+    [
+        {"optimizer": torch.optim.Adam},
+        {"label_smoothing": 0},
+        {"loss_weights": None},
+        {"schedule_by": "epoch"},
+    ],
 )
 def test_a_trainer_that_is_set_up_otherwise_does_not_resume(change):
     model = CRI(3, narrow_resnet())
@@ -252,9 +260,63 @@ def test_a_trainer_that_is_set_up_otherwise_does_not_resume(change):
         ({"scheduler": HALVING}, "schedule_by must be one of 'step', 'epoch'"),
         ({"loss_weights": {"appearance": 2}}, "each name in loss_weights"),
         ({"extra_losses": {"appearance_id": Centres()}}, "needs new names"),
+        ({"extra_losses": {"each": lambda _, labels, __: labels}}, "'each' must be one number"),
         ({"label_smoothing": 1}, "label_smoothing must"),
     ],
 )
 def test_an_option_that_would_be_lost_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         step(Trainer(CRI(3, narrow_resnet()), **options))
+
+
+def test_weights_outside_the_model_and_a_numpy_schedule_are_saved():
+    def make():
+        model, centres = CRI(3, narrow_resnet()), Centres()
+        return centres, Trainer(
+            model,
+            optimizer=SGD([*model.parameters(), *centres.parameters()]),
+            scheduler=partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=np.cos),
+            schedule_by="step",
+            extra_losses={"centre": lambda *inputs: centres(*inputs).view(1)},
+            device="cpu",
+        )
+
+    (trained, trainer), (fresh, resumed) = make(), make()
+    step(trainer)
+    torch.save(trainer.state_dict(), file := io.BytesIO())
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert trained.centres.any() and fresh.centres.equal(trained.centres)
+    assert resumed.scheduler.get_last_lr() == trainer.scheduler.get_last_lr()
+
+
+def test_an_optimiser_that_has_already_stepped_gets_its_parameters_layout():
+    model, (images, infrared, _, labels) = CRI(3, narrow_resnet()), batch()
+    adam = torch.optim.Adam(model.parameters(), fused=True)
+    sum(model.losses(model(images, infrared), labels).values()).backward()
+    adam.step()
+    Trainer(model, optimizer=adam, device="cpu")
+    assert all(state["exp_avg"].stride() == w.stride() for w, state in adam.state.items())
+
+
+def test_a_layer_that_is_unfrozen_behind_the_optimiser_stops_the_run():
+    model = CRI(3, narrow_resnet())
+    model.appearance.requires_grad_(False)
+    trainer = Trainer(model)
+    model.appearance.requires_grad_()
+    step(trainer)
+    with pytest.raises(ValueError, match="must hold every trainable parameter"):
+        trainer.summary()
+
+
+def test_a_subclass_may_hand_its_arguments_on_and_hold_an_empty_weight():
+    class Wrapping(CRI):
+        def losses(self, *arguments, **keywords):
+            return super().losses(*arguments, **keywords)
+
+    model = Wrapping(3, narrow_resnet(), metric=hetero_centre_triplet_loss)
+    model.registers = nn.Parameter(torch.empty(1, 0, 8))  # As DINOv3 may.
+    step(trainer := Trainer(model))
+    assert "appearance_metric" in trainer.summary()
+    model.heads["forgotten"] = copy.deepcopy(model.heads["appearance"])
+    with pytest.raises(ValueError, match="nothing for its head 'forgotten'"):
+        step(trainer)

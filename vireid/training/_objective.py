@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vireid._checks import check_choice
+from vireid._checks import check_choice, check_type
 from vireid._distributed import gather
 from vireid.models import Branch, ReIDModel
 from vireid.training._likeness import describe_loss, losses_of
@@ -40,7 +40,10 @@ class Objective(nn.Module):
         self.options: dict[str, Any] = (
             {"label_smoothing": float(label_smoothing)} if label_smoothing else {}
         )
-        self.asks_modality = "infrared" in inspect.signature(model.losses).parameters
+        self.asks_modality = any(
+            one.name == "infrared" or one.kind is one.VAR_KEYWORD
+            for one in inspect.signature(model.losses).parameters.values()
+        )
 
     def forward(
         self, images: Tensor, infrared: Tensor, labels: Tensor, shapes: Tensor | None
@@ -50,12 +53,18 @@ class Objective(nn.Module):
         with torch.autocast(images.device.type, self.half_type, enabled=self.half_type is not None):
             branches = self.model(images, infrared, shapes, gather=gather)
             labels, infrared = gather(labels), gather(infrared.byte()).bool()
-            modality = [infrared] if self.asks_modality else []
-            terms = self.model.losses(branches, labels, *modality, **self.options)
+            modality: Any = {"infrared": infrared} if self.asks_modality else {}
+            terms = self.model.losses(branches, labels, **modality, **self.options)
             for name, loss in self.extra.items():
                 if name in terms:
                     raise ValueError(f"extra_losses needs new names, but the model has {name!r}")
                 terms[name] = loss(branches, labels, infrared)
+        for name, term in terms.items():
+            check_type(f"the loss {name!r}", term, Tensor)
+            if term.numel() != 1:
+                raise ValueError(f"the loss {name!r} must be one number, got {tuple(term.shape)}")
+        if idle := [name for name in self.model.heads if name not in branches]:
+            raise ValueError(f"the model's maps() gives nothing for its head {idle[0]!r}")
         for name, weight in self.weights.items():
             check_choice("each name in loss_weights", name, terms)
             terms[name] = weight * terms[name]

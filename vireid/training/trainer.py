@@ -2,9 +2,11 @@
 
 import math
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -15,6 +17,7 @@ from vireid._checks import check_choice, check_type
 from vireid._distributed import current_world, gather
 from vireid.models import ReIDModel
 from vireid.models._resnet import StreamTaps
+from vireid.models._stock import is_library_code
 from vireid.training._objective import ExtraLoss, Objective
 
 # Compiling takes minutes and saves some tens of milliseconds a step.
@@ -29,7 +32,8 @@ class TrainingError(RuntimeError):
 class Trainer:
     """Optimiser steps on a model's losses, with no wait for the device until :meth:`summary`.
 
-    It moves the model to the device, in channels-last layout. After :func:`join_world` under
+    It moves the model to the device, and makes it channels-last unless it has code of your own in
+    it, whose views might fail; convert such a model yourself. After :func:`join_world` under
     ``torchrun`` it uses DistributedDataParallel, with the heads and losses on the gathered batch.
 
     Args:
@@ -39,7 +43,7 @@ class Trainer:
             classifier has the other rate.
         weight_decay: Adam's coupled weight decay; by default 5e-4.
         optimizer: Your own, in place of those three: an optimiser over every trainable parameter,
-            or a function from the list of them to one.
+            or a function from the list of them to one. Give it those that you unfreeze later too.
         scheduler: A learning-rate scheduler of that optimiser, or a function from it to one.
         schedule_by: With a scheduler, ``"step"`` or ``"epoch"``. For the latter, call
             :meth:`finish_epoch`.
@@ -90,14 +94,17 @@ class Trainer:
         self.device = torch.device(device or world.device)
         self.precision = precision or _best_precision(self.device)
         check_choice("precision", self.precision, (torch.float32, torch.bfloat16, torch.float16))
-        self._channels_last = self.device.type != "cpu" or not any(
-            map(_crashes_onednn, model.modules())
-        )
-        layout = torch.channels_last if self._channels_last else torch.contiguous_format
+        is_fragile = self.device.type == "cpu" and any(map(_crashes_onednn, model.modules()))
+        self._channels_last = is_library_code(model) and not is_fragile
         self._terms = Objective(model, self.precision, loss_weights, label_smoothing, extra_losses)
-        self._terms.to(self.device, memory_format=layout).train()  # type: ignore[call-overload]
+        self._terms.to(self.device).train()
+        if self._channels_last or is_fragile:
+            layout = torch.contiguous_format if is_fragile else torch.channels_last
+            model.to(memory_format=layout)
         self.model = model
         self.optimizer = _own(optimizer, self._terms) if optimizer else _adam(self._terms, **given)
+        self._check_optimizer()
+        self._align_state()
         self._rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scheduler: Any = scheduler(self.optimizer) if callable(scheduler) else scheduler
         if self.scheduler and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
@@ -141,7 +148,7 @@ class Trainer:
         if self._graphed:
             torch.compiler.cudagraph_mark_step_begin()
         terms, spreads = self._objective(*inputs)
-        values = torch.stack(list(terms.values()))
+        values = torch.stack([term.squeeze() for term in terms.values()])
         self._totals = self._totals + torch.cat([values.detach(), spreads])
         self._names, self._steps = list(terms), self._steps + 1
         self.scaler.scale(values.sum()).backward()
@@ -166,12 +173,13 @@ class Trainer:
         """
         if not self._steps:
             return {}
+        self._check_optimizer()
         means = (gather(self._totals[None]).mean(0) / self._steps).tolist()
         self._totals, self._steps = torch.zeros((), device=self.device), 0
         terms = dict(zip(self._names, means, strict=False))
         if broken := [name for name, value in terms.items() if not math.isfinite(value)]:
             raise TrainingError(f"the loss is not finite in {', '.join(broken)}; lower the rate")
-        weights = [parameter.detach() for parameter in self.model.parameters()]
+        weights = [weight.detach() for weight in self.model.parameters() if weight.numel()]
         if not nn.utils.get_total_norm(weights, math.inf).isfinite():
             raise TrainingError("the losses are finite, but a weight is not; lower the rate")
         if self.scaler.get_scale() < 1:
@@ -189,6 +197,7 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """The model, optimiser, loss scaler, scheduler and extra losses, and their setup."""
         parts = {name: part.state_dict() for name, part in self._parts().items()}
+        parts |= {name: _plain(parts[name]) for name in parts.keys() & {"optimizer", "scheduler"}}
         return parts | {"setup": sorted(self._setup())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -205,8 +214,22 @@ class Trainer:
         for name, part in self._parts().items():
             if state.get(name):
                 part.load_state_dict(state[name])
+        self._align_state()
+
+    def _held(self) -> list[Tensor]:
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+
+    def _check_optimizer(self) -> None:
+        held, weights = set(self._held()), self._terms.named_parameters()
+        if absent := [name for name, one in weights if one.requires_grad and one not in held]:
+            raise ValueError(
+                f"optimizer must hold every trainable parameter, but lacks {len(absent)}, such as "
+                f"{absent[0]}; give one that has them, or freeze them with requires_grad_(False)"
+            )
+
+    def _align_state(self) -> None:
+        """A fused optimiser needs its state in its parameter's memory layout."""
         for parameter, moments in self.optimizer.state.items():
-            # A fused optimiser needs its state in its parameter's memory layout.
             for name, value in moments.items():
                 if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
                     moments[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
@@ -214,11 +237,15 @@ class Trainer:
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
         optional = {"scheduler": self.scheduler, "extra_losses": self._terms.learnt}
+        # The optimiser may also train what a loss function closes over.
+        known = set(self._terms.parameters())
+        optional["other_weights"] = nn.ParameterList(w for w in self._held() if w not in known)
         return parts | {name: part for name, part in optional.items() if part}
 
     def _setup(self) -> set[str]:
         kinds = {"optimizer": self.optimizer, "scheduler": self.scheduler}
         names = {f"{name}: {type(part).__name__}" for name, part in kinds.items() if part}
+        names |= {f"schedule_by: {self._schedule_by}"} if self.scheduler else set()
         return names | self._terms.describe()
 
     def _place(self, tensor: Tensor | None) -> Tensor | None:
@@ -257,16 +284,19 @@ def _by_rate(objective: Objective, usual_rate: tuple[str, ...] = ("fused",)) -> 
 
 
 def _own(optimizer: Any, objective: Objective) -> Optimizer:
-    trainable = {p: name for name, p in objective.named_parameters() if p.requires_grad}
-    optimizer = optimizer(list(trainable)) if callable(optimizer) else optimizer
+    trainable = [weight for weight in objective.parameters() if weight.requires_grad]
+    optimizer = optimizer(trainable) if callable(optimizer) else optimizer
     check_type("optimizer", optimizer, Optimizer)
-    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
-    if absent := [name for parameter, name in trainable.items() if parameter not in held]:
-        raise ValueError(
-            f"optimizer must hold every trainable parameter, but lacks {len(absent)}, such as "
-            f"{absent[0]}; add them, or freeze them with requires_grad_(False)"
-        )
     return optimizer
+
+
+def _plain(state: Any) -> Any:
+    """With Python's numbers for NumPy's, which a schedule often gives, but would be pickled."""
+    if type(state) in (dict, Counter):
+        return type(state)({_plain(key): _plain(value) for key, value in state.items()})
+    if type(state) in (list, tuple):
+        return type(state)(map(_plain, state))
+    return state.item() if isinstance(state, np.generic) else state
 
 
 def _crashes_onednn(layer: nn.Module) -> bool:
