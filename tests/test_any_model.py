@@ -13,7 +13,7 @@ from torch import nn
 from torchvision.models import resnet18
 
 from tests.models import foreign
-from tests.models.small import as_if_trained, batch, narrow_resnet
+from tests.models.small import Flattening, as_if_trained, batch, narrow_resnet
 from tests.models.test_agw import their_network
 from tests.models.test_guided import guided
 from tests.models.test_models import Mine
@@ -146,6 +146,27 @@ def test_a_network_of_ones_own_is_saved_opened_and_exported(make, dataset, tmp_p
         with pytest.raises(ValueError, match="pass the function that builds it"):
             load_embedder(path)
     assert_onnx_agrees(load_embedder(tmp_path, build, device="cpu"), dataset.test, tmp_path)
+
+
+def test_a_subclass_that_takes_views_and_embeds_its_own_way_trains_and_exports(dataset, tmp_path):
+    class Peaks(Mine):
+        def embed(self, images, infrared):
+            return F.normalize(self.shape(images).amax((2, 3)).sin())
+
+    model, (images, infrared, _, labels) = Peaks(3, Flattening), batch()
+    Trainer(model, device="cpu").step(images, infrared, labels)
+    assert_onnx_agrees(Embedder(model, SIZE, device="cpu"), dataset.test, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["coat_tiny", "crossvit_tiny_240"])
+def test_a_timm_model_with_parallel_branches_is_read_at_a_deep_block(name, monkeypatch):
+    monkeypatch.undo()
+    model, (images, infrared, _, _) = ScRL(3, name, image_size=(128, 64)).eval(), batch()
+    maps = model.maps(F.interpolate(images[:1], (128, 64)), infrared[:1])
+    (maps["student"] * torch.randn_like(maps["student"])).sum().backward()
+    reached = [w for w in model.appearance.parameters() if w.grad is not None]
+    assert len(reached) > len(list(model.appearance.parameters())) / 4
+    assert any(w.ndim > 1 and w.grad is not None for w in model.sfp.parameters())
 
 
 def test_a_builder_that_makes_another_network_is_refused(tmp_path):

@@ -12,7 +12,6 @@ from vireid._files import StrPath, atomic_write
 from vireid._normalisation import DEVIATION, MEAN
 from vireid.embedding import Embedder, normalisation_of
 from vireid.models._resnet import RESNETS
-from vireid.models.model import join
 from vireid.training._likeness import sample_of
 from vireid.training.stored import EXPORT_FORMAT_VERSION
 
@@ -128,7 +127,7 @@ class _FromPixels(nn.Module):
 
     def forward(self, images: Tensor, infrared: Tensor) -> Tensor:
         pixels = (images.float() / 255 - torch.tensor(MEAN)) / torch.tensor(DEVIATION)
-        normalized = pixels.permute(0, 3, 1, 2)
+        normalized = pixels.permute(0, 3, 1, 2).contiguous()
         views = [normalized, normalized.flip(-1)] if self.flip else [normalized]
-        embeddings = [join(self.model(view, infrared), self.model.parts) for view in views]
+        embeddings = [self.model.embed(view, infrared) for view in views]
         return nn.functional.normalize(torch.stack(embeddings).sum(0))

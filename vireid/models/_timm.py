@@ -47,13 +47,13 @@ def timm_backbone(name: str, weights: StrPath | None, image_size: tuple[int, int
     network, steps, result = _traced(name, image_size)
     if weights is not None:
         network = _pretrained(name, image_size, weights, network)
-    stages = _stages(network, steps)
+    stages, are_named = _stages(network, steps)
     if stages[1:]:
         chains = (_chain(steps, stages[-2:], end) for end in (result, stages[-1].output))
         last = next(filter(None, chains), [stages[-1]])
     elif not (last := [step for step in steps if step.output is result][-1:]):
         raise ValueError(f"the stages of {name!r} cannot be told apart: name them in a Backbone")
-    early = _early(stages[:-1])
+    early = _early(stages[:-1], are_named)
     widths = {each["module"]: each["num_chs"] for each in _feature_info(network)}
     layouts = {step.name: _layout(step, widths.get(step.name)) for step in early}
     layouts[last[-1].name] = _layout(last[-1], network.num_features)
@@ -143,27 +143,30 @@ def _feature_info(network: Any) -> list[dict[str, Any]]:
     return list(getattr(network, "feature_info", None) or ())
 
 
-def _stages(network: Any, steps: list[Step]) -> list[Step]:
-    """The layers that the model names as its stages, or else the members of its lists of blocks."""
+def _stages(network: Any, steps: list[Step]) -> tuple[list[Step], bool]:
+    """The layers that the model names as its stages (True), or else the blocks in its lists."""
     usable = [s for s in steps if s.output is not None and s.output.ndim > 2]
     usable = [step for step in usable if len(step.output) == BATCH]
-    named = [each["module"] for each in _feature_info(network)]
+    named = [each["module"] for each in _feature_info(network) if each["module"]]
     if len(stages := [step for step in usable if step.name in named]) == len(named) > 1:
-        return stages
+        return stages, True
     lists = [step.name.rpartition(".")[0] for step in usable if step.name.split(".")[-1].isdigit()]
     blocks = [step for step in usable if step.name.rpartition(".")[0] in lists]
     outermost = [s for s in blocks if not any(s.name.startswith(f"{o.name}.") for o in blocks)]
-    return [step for step in outermost if any(map(Tensor.numel, _weights(network, step)))]
+    return [step for step in outermost if _is_block(network, step)], False
 
 
-def _weights(network: nn.Module, step: Step) -> list[Tensor]:
-    return list(network.get_submodule(step.name).parameters())
+def _is_block(network: nn.Module, step: Step) -> bool:
+    """Not a norm, nor a layer that hands its first input on and works on its others."""
+    weights = network.get_submodule(step.name).parameters()
+    return step.output is not step.input and any(weight.ndim > 1 for weight in weights)
 
 
-def _early(stages: list[Step]) -> list[Step]:
-    """The paper's stages 1 and 2 of 4, given all but the last. Equal blocks count in quarters."""
+def _early(stages: list[Step], are_named: bool) -> list[Step]:
+    """The paper's stages 1 and 2 of 4, given all but the last. Mere blocks count in quarters."""
     count = len(stages) + 1
-    if count >= 4 and len({step.output.shape for step in stages}) <= count // 3:
+    are_blocks = not are_named or len({step.output.shape for step in stages}) <= count // 3
+    if count >= 4 and are_blocks:
         return [stages[count // 4 - 1], stages[count // 2 - 1]]
     return stages[-3:][:2]
 
