@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from vireid.data import _sam, load_shape, make_shapes
+from vireid.data import _sam, load_image, load_shape, make_shapes
 from vireid.data._smoothing import denoise
 
 transformers = pytest.importorskip("transformers")
@@ -58,9 +58,10 @@ def test_a_window_as_large_as_the_frame_gives_what_transformers_gives(small_sam,
         input_points=1024 * torch.tensor([[_sam.BODY + _sam.BACKGROUND]]),
         input_labels=torch.tensor([[[1] * len(_sam.BODY) + [0] * len(_sam.BACKGROUND)]]),
         input_boxes=1024 * torch.tensor(_sam.BOX).view(1, 1, 4),
+        multimask_output=False,
     )
-    torch.testing.assert_close(logits, expected.pred_masks[0, 0, -1], atol=1e-4, rtol=1e-4)
-    assert score == pytest.approx(float(expected.iou_scores[0, 0, -1]), abs=1e-4)
+    torch.testing.assert_close(logits, expected.pred_masks[0, 0, 0], atol=1e-4, rtol=1e-4)
+    assert score == pytest.approx(float(expected.iou_scores[0, 0, 0]), abs=1e-4)
 
 
 def test_the_mirrored_view_is_turned_back(small_sam):
@@ -77,3 +78,10 @@ def test_denoising_removes_noise_and_keeps_edges():
     noise = 8 * torch.randn(40, 20, generator=torch.Generator().manual_seed(0))
     assert (denoise(clean + noise) - clean).std() < 3
     torch.testing.assert_close(denoise(clean), clean)
+
+
+def test_denoising_removes_the_noise_that_jpeg_leaves(tmp_path):
+    noise = np.random.default_rng(0).normal(128, 6, (96, 48))
+    Image.fromarray(noise.astype(np.uint8)).save(tmp_path / "a.jpg")
+    noisy = torch.tensor(load_image(tmp_path / "a.jpg")).permute(2, 0, 1).float()
+    assert denoise(noisy).std() < noisy.std() / 3

@@ -21,7 +21,7 @@ from vireid.data.transforms import normalize
 from vireid.models.weights import load_strictly, read_state
 
 REPOSITORY = "facebook/sam2.1-hiera-tiny"
-RECIPE = 1  # raise it when the maps change, so that no folder mixes two kinds
+RECIPE = 2  # raise it when the maps change, so that no folder mixes two kinds
 
 FRAME, WINDOW_START = 1024, 384
 PATCH, CELL = 4, 16  # pixels for each of the encoder's first tokens, and of the decoder's
@@ -29,7 +29,7 @@ DECODER_SCALE = 0.7  # told that the person is smaller, SAM takes less of a fain
 LARGEST_CROP = (208, 176)  # no view shows more, so cleaning more would be wasted
 
 # (x, y) as fractions of the crop. With the box alone, SAM often picks the background or a garment.
-BOX = [(0.1, 0.0), (0.9, 1.0)]
+BOX = [(0.0, 0.0), (1.0, 1.0)]
 BODY = [(0.5, 0.12), (0.5, 0.3), (0.5, 0.5)]
 BACKGROUND = [(0.12, 0.06), (0.88, 0.06), (0.04, 0.9), (0.96, 0.9)]
 
@@ -54,7 +54,7 @@ class Sam:
     """The default model. Each crop is run alone, so its map depends on no other."""
 
     batch_size = 1
-    unsure_below = 0.78
+    unsure_below = 0.82
 
     def __init__(self, device: torch.device) -> None:
         self.settings: dict[str, object] = {"model": REPOSITORY, "recipe": RECIPE}
@@ -126,11 +126,10 @@ class Sam:
             image_positional_embeddings=codes,
             sparse_prompt_embeddings=prompts,
             dense_prompt_embeddings=no_mask[..., :1, :1],
-            multimask_output=True,
+            multimask_output=False,
             high_resolution_features=[decoder.conv_s0(fine), decoder.conv_s1(middle)],
         )
-        # The last candidate is the whole object; the best-scored one is often a part of it.
-        return masks[0, 0, -1], float(scores[0, 0, -1])
+        return masks[0, 0, 0], float(scores[0, 0, 0])
 
 
 def _cleaned(pixels: np.ndarray) -> Image.Image:
@@ -152,6 +151,8 @@ def _pretrained() -> Any:
         ) from error
     with torch.random.fork_rng(devices=[]):
         network = transformers.Sam2Model(transformers.Sam2Config())  # the defaults are "tiny"
+    # Its fallback for a soft outline is the best-scored candidate, which is often one garment.
+    network.mask_decoder.dynamic_multimask_via_stability = False
     wanted = network.state_dict()  # the file also holds the layers for video
     load_strictly(network, {k: v for k, v in read_state(file).items() if k in wanted}, file)
     return network

@@ -10,10 +10,11 @@ MEDIAN_RESPONSE = 6 * 0.6745  # of that difference, taken along both axes, to un
 
 def denoise(image: Tensor) -> Tensor:
     """Non-local means for a (3, H, W) image in grey levels, as strong as its noise calls for."""
-    grey = F.pad(image.mean(0)[None, None], (1, 1, 1, 1), mode="replicate")
-    response = F.conv2d(grey, torch.outer(SECOND_DIFFERENCE, SECOND_DIFFERENCE)[None, None])
+    grey = F.pad(image.mean(0)[None, None], (2, 2, 2, 2), mode="replicate")
+    kernel = torch.outer(SECOND_DIFFERENCE, SECOND_DIFFERENCE)[None, None]
+    response = F.conv2d(grey, kernel, dilation=2)  # JPEG hides noise from adjacent pixels.
     noise = float(response.abs().median()) / MEDIAN_RESPONSE
-    return smooth_within_edges(image, image, radius=3, contrast=3 * noise + 1, patch=3)
+    return smooth_within_edges(image, image, radius=3, contrast=2 * noise + 1, patch=3)
 
 
 def smooth_within_edges(
