@@ -162,6 +162,14 @@ def test_deep_shape_maps_are_not_stretched(tmp_path, dtype, channels):
     assert np.array_equal(load_shape(path), 255 * (classes[..., 0] > 0))
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("scale", [lambda x: x // 2 / 255, lambda x: (29_000 + 3.0 * x) / 65_535])
+def test_unit_floats_give_what_their_file_gives(tmp_path, channels, scale):
+    values = scale(LEVELS[..., :channels]).astype("f4")
+    assert np.array_equal(load_image(values), load_image(tiff(tmp_path / "a.tif", values)))
+    assert channels == 3 or np.ptp(load_image(values)) > 100
+
+
 def test_bools_and_unit_floats_are_levels():
     assert np.array_equal(load_image(LEVELS[..., :1] > 99), 255 * (expected(1) > 99))
     for channels in (1, 3, 4):

@@ -31,11 +31,9 @@ def as_picture(picture: Any) -> StrPath | Image.Image:
     if pixels.dtype.kind not in "biuf":
         raise ValueError(f"a picture must hold real numbers; got {pixels.dtype}")
     pixels = without_alpha(pixels)
-    if pixels.dtype.kind == "f":
+    if pixels.dtype.kind == "f" and pixels.ndim == 3:
         low, high = float(pixels.min()), float(pixels.max())
-        if low >= 0 and high <= 1:
-            pixels = (pixels.astype(np.float32) * 255).round().astype(np.uint8)
-        elif pixels.ndim == 3 and max(-low, high) < NORMALISED_WITHIN:
+        if (low < 0 or high > 1) and max(-low, high) < NORMALISED_WITHIN:
             raise ValueError(
                 "a colour picture's floats must be in [0, 1], not yet normalised; "
                 f"got {pixels.dtype} from {low:.3g} to {high:.3g}"
@@ -50,6 +48,8 @@ def eight_bit(values: np.ndarray) -> Image.Image:
         values = values * np.uint8(255)
     elif values.dtype == np.int8:
         values = (values.astype(np.int16) + 128).astype(np.uint8)
+    elif values.dtype.kind == "f" and _are_levels(values):
+        values = (values.astype(np.float32) * 255).round().astype(np.uint8)
     elif values.dtype != np.uint8:
         values = stretch(values)
     return Image.fromarray(np.ascontiguousarray(values))
@@ -60,6 +60,14 @@ def without_alpha(values: np.ndarray) -> np.ndarray:
     if values.ndim == 2:
         return values
     return values[..., 0] if values.shape[2] < 3 else values[..., :3]
+
+
+def _are_levels(values: np.ndarray) -> bool:
+    """Whether floats run from black to white. Grey ones finer than 8 bits are a sensor's."""
+    if not (values.min() >= 0 and values.max() <= 1):
+        return False
+    levels, error = values.astype(np.float64) * 255, max(np.finfo(values.dtype).eps, 1e-6)
+    return values.ndim == 3 or np.allclose(levels, levels.round(), rtol=error, atol=0)
 
 
 def _channels_last(tensor: Tensor) -> np.ndarray:

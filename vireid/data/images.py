@@ -48,8 +48,8 @@ def load_image(
 
     Args:
         source: A file, a PIL image, an ``(H, W, C)`` array or a ``(C, H, W)`` tensor, which is left
-            as it is. An array gives what its file gives, except that floats in [0, 1] are levels
-            from black to white, and are not stretched.
+            as it is. An array gives what its file gives. Floats in [0, 1] are levels from black to
+            white, and are not stretched, unless they are grey and finer than 8 bits.
         size: ``(height, width)`` to resize to, each at most 8,192.
         resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
 
