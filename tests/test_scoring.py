@@ -19,6 +19,7 @@ from vireid.export import export_safetensors
 from vireid.features import load_features
 from vireid.models import CRI
 from vireid.scoring import dataset_for, score_model
+from vireid.search import Gallery
 from vireid.training import Run, RunSettings, Trainer
 
 pytestmark = pytest.mark.usefixtures("narrow_backbones")
@@ -206,3 +207,21 @@ def test_allow_trained_scores_a_whole_folder(site, tmp_path):
     embedder = model_of(read_folder(site), "run", tmp_path)
     (report,) = score_model(embedder, allow_trained=True)
     assert (people(report), report.settings["trained_people"]) == (12, 9)
+
+
+def test_a_dataset_name_of_ones_own_does_not_hide_trained_people(site, tmp_path):
+    dataset = read_folder(site)
+    names = sorted({record.identity for record in dataset.train})
+    settings = RunSettings(names, recipe={"dataset": "campus"}, **SMALL)
+    (report,) = score_model(load_embedder(saved(tmp_path / "run", settings)), dataset)
+    assert people(report) == len({record.identity for record in dataset.test})
+
+
+def test_a_gallery_file_still_marks_trained_people(site, tmp_path):
+    dataset, gallery = read_folder(site), Gallery()
+    gallery.add(model_of(dataset, "python", tmp_path).embed_records(dataset.records))
+    gallery.save(tmp_path / "gallery.npz")
+    features = load_features(tmp_path / "gallery.npz")
+    assert set(features.identities[features.trained]) == {r.identity for r in dataset.train}
+    with pytest.raises(ValueError, match="the model trained on"):
+        score(features)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vireid._benchmarks import PUBLIC_BENCHMARKS
+from vireid._benchmarks import BENCHMARKS, PUBLIC_BENCHMARKS
 from vireid.data._split import trained_in_version_1
 from vireid.data.dataset import Dataset
 from vireid.data.images import load_image
@@ -146,7 +146,8 @@ class TrainingSet:
     def _may_be(self, dataset: str) -> bool:
         if self.dataset == SOME_BENCHMARK:
             return dataset in PUBLIC_BENCHMARKS
-        return self.dataset in (None, dataset)
+        # A name of the user's own rules nothing out.
+        return self.dataset == dataset or self.dataset not in (*BENCHMARKS, "synthetic")
 
 
 def _training_part(records: list[Record]) -> set[Label]:

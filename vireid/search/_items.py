@@ -17,7 +17,8 @@ from vireid._labels import check_same_kind
 from vireid.features import FeatureSet
 from vireid.rerank._core.blocks import empty
 
-LABELS = ("identities", "cameras", "modalities", "paths", "digests", "unnamed", "synced")
+MAY_BE_BLANK = ("paths", "digests", "unnamed", "synced", "trained")
+LABELS = ("identities", "cameras", "modalities", *MAY_BE_BLANK)
 REQUIRED_OF_ALL_OR_NONE = ("cameras", "modalities")
 CACHED_ELEMENTS = 2**19
 
@@ -141,7 +142,7 @@ class Items:
     def as_fields(self) -> Mapping[str, Any]:
         """The fields of a feature set, less blank ones. No removed name shows in a text's width."""
         labels = {name: self[name] for name in LABELS if self._size and name in self._labels}
-        for name in labels.keys() & {"paths", "digests", "unnamed", "synced"}:
+        for name in labels.keys() & MAY_BE_BLANK:
             if not np.count_nonzero(labels[name]) or (name == "unnamed" and labels[name].all()):
                 del labels[name]
         return {name: _trimmed(column) for name, column in labels.items()}
