@@ -173,6 +173,8 @@ def test_files_and_patterns_give_the_table_of_their_reports(tmp_path):
     assert results_table([tmp_path / "seeds[1].json", reports[2]]).to_csv() == expected
     with pytest.raises(ValueError, match=r"seed2\.json is given twice"):
         results_table([tmp_path / "seed2.json", tmp_path / "*.json"])
+    with pytest.raises(ValueError, match="a report is given twice"):
+        results_table([*reports, reports[0]])
 
 
 def test_the_suffix_chooses_the_format(tmp_path):

@@ -17,9 +17,12 @@ def reports_in(sources: Sources) -> list[Report]:
     """The reports given, and those in the files that the paths and patterns name."""
     if isinstance(sources, str) or not isinstance(sources, Iterable):
         sources = [sources]
-    reports, opened = [], set()
+    reports: list[Report] = []
+    opened = set()
     for source in sources:
         if isinstance(source, Report):
+            if any(source is report for report in reports):
+                raise ValueError("a report is given twice, and would count as two runs")
             reports.append(source)
             continue
         if not isinstance(source, str | os.PathLike):
