@@ -242,6 +242,24 @@ def test_any_model_fine_tunes_from_any_on_the_same_backbone(source, target, tmp_
         load_trained(CRI(2, narrow_resnet(width=8)), tmp_path)
 
 
+class CentreLoss(nn.Module):
+    def __init__(self, classes):
+        super().__init__()
+        self.centres = nn.Parameter(torch.zeros(classes, 128))
+
+    def forward(self, features, labels):
+        return (features - self.centres[labels]).square().mean()
+
+
+def test_a_loss_with_weights_for_each_person_fine_tunes(tmp_path):
+    def build(classes):
+        return Baseline(classes, narrow_resnet(), metric=CentreLoss(classes))
+
+    run = Run.create(tmp_path, RunSettings([0, 1, 2], image_size=SIZE), build)
+    run.save(Trainer(run.build()), 1)
+    assert "heads.appearance.metric" in load_trained(build(5), tmp_path)
+
+
 def test_an_agw_checkpoint_fine_tunes(tmp_path):
     torch.save({"net": their_network(True).state_dict()}, tmp_path / "best.t")
     model, (images, infrared, _, _) = Baseline(7, non_local=True), batch()

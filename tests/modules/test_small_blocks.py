@@ -43,6 +43,15 @@ def test_sfp_holds_a_trainable_copy():
     assert student(features).equal(before) and student(features).requires_grad
 
 
+def test_sfp_runs_its_own_copy_of_a_patched_stage():
+    stage = nn.Conv2d(3, 4, 1)
+    plain = stage.forward
+    stage.forward = lambda features: plain(features).tanh()
+    student = SFP(stage)
+    student(torch.ones(2, 3, 2, 2)).sum().backward()
+    assert stage.weight.grad is None and student.stage.weight.grad.any()
+
+
 @pytest.mark.parametrize(
     ("make", "name"),
     [

@@ -8,8 +8,8 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.models import ResNet
 
+from vireid._copy import copy_of
 from vireid._files import StrPath
-from vireid.models._copy import copy_of
 from vireid.models._probe import noise
 from vireid.models._stock import is_untouched
 from vireid.models._taps import Reading

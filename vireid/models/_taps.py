@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vireid._copy import copy_of
 from vireid._normalisation import DEVIATION, MEAN
-from vireid.models._copy import copy_of
 
 Call = Callable[[nn.Module, Tensor, Tensor], Any]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]

@@ -12,9 +12,9 @@ from torch.utils.hooks import RemovableHandle
 
 from vireid._autocast import autocast_off
 from vireid._checks import check_choice
+from vireid._copy import copy_of
 from vireid._precision import full_float32
 from vireid.models._agreement import Agreement
-from vireid.models._copy import copy_of
 from vireid.models._fused import cast_fused_layers, fuse_layers
 from vireid.models._resnet import StreamTaps
 from vireid.models._stock import is_library_code

@@ -1,11 +1,11 @@
 """Shape feature propagation."""
 
-import copy
 from typing import Any
 
 from torch import nn
 
 from vireid._checks import check_type
+from vireid._copy import copy_of
 
 
 class SFP(nn.Module):
@@ -31,7 +31,7 @@ class SFP(nn.Module):
     def __init__(self, stage: nn.Module) -> None:
         super().__init__()
         check_type("stage", stage, nn.Module)
-        self.stage = copy.deepcopy(stage).requires_grad_()
+        self.stage = copy_of(stage).requires_grad_()
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         """Map the stage's inputs to the student's shape map, shaped like the stage's output."""

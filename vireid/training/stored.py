@@ -111,10 +111,10 @@ def load_trained(model: ReIDModel, source: StrPath) -> list[str]:
     """
     if (stored := read_stored(source)) is None:
         raise ValueError(f"{source} is no run, exported model, or AGW or CAJ checkpoint")
-    is_classifier = re.compile(r"heads\.[^.]+\.classifier\.").match
+    is_per_class = re.compile(r"heads\.[^.]+\.(classifier|metric)\.").match
     theirs = {_plain_name(key): value for key, value in stored.weights.items()}
     ours = {_plain_name(key): value for key, value in model.state_dict().items()}
-    origins = {key: _origin(key, theirs) for key in ours if not is_classifier(key)}
+    origins = {key: _origin(key, theirs) for key in ours if not is_per_class(key)}
     found = {key: origin for key, origin in origins.items() if origin}
     new = [key for key in origins if key not in found]
     left_out = [key for key in theirs if key not in set(found.values())]
