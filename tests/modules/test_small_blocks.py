@@ -74,3 +74,13 @@ def test_options_compile_without_a_graph_break(block):
     tokens = torch.randn(2, 5, 4), torch.randn(2, 5, 6)
     compiled = torch.compile(block, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(*tokens), block(*tokens))
+
+
+def test_isr_on_a_mixed_batch_has_true_first_and_second_derivatives():
+    torch.manual_seed(0)
+    isr, infrared = ISR(2).double(), torch.tensor([True, False, True])
+    for parameter in isr.parameters():
+        nn.init.normal_(parameter)
+    maps = [torch.randn(3, 2, 2, 2, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(lambda *both: isr(*both, infrared), maps)
+    assert torch.autograd.gradgradcheck(lambda *both: isr(*both, infrared), maps)

@@ -1,5 +1,7 @@
 """Normalising only some images of a batch, such as the infrared ones."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -22,7 +24,7 @@ class RowBatchNorm2d(nn.BatchNorm2d):
         scale = self.weight * (variance + self.eps).rsqrt()
         affine = [scale.where(rows[:, None], 1), (self.bias - mean * scale).where(rows[:, None], 0)]
         scale, shift = (each.to(input.dtype)[..., None, None] for each in affine)
-        return torch.addcmul(shift, input, scale)
+        return (input * scale).add_(shift)
 
     @torch.no_grad()
     def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
@@ -38,11 +40,31 @@ class RowBatchNorm2d(nn.BatchNorm2d):
 def _statistics(maps: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     """Each channel's mean and variance over the selected images; zero if there is none."""
     values = maps.to(torch.promote_types(maps.dtype, torch.float32))
-    share = rows[:, None].to(values.dtype) / rows.sum().clamp(min=1)
-    mean = (share * values.mean((2, 3))).sum(0)
-    # The variance is stationary in the mean, so no gradient is lost by detaching it.
-    deviations = values - mean.detach()[:, None, None]
-    return mean, (share * (deviations * deviations).mean((2, 3))).sum(0)
+    # Sums, because the gradient of a mean is a whole new map, and not a channels-last one.
+    count = rows.sum().clamp(min=1) * maps.shape[2] * maps.shape[3]
+    share = rows[:, None].to(values.dtype) / count
+    mean = (share * values.sum((2, 3))).sum(0)
+    return mean, _Variance.apply(values, mean[:, None, None], share[..., None, None])
+
+
+class _Variance(torch.autograd.Function):
+    """Σ share · (values − mean)². Autograd would make five maps and keep one; this makes two."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(values: Tensor, mean: Tensor, share: Tensor) -> Tensor:
+        return (share * (values - mean).pow_(2).sum((2, 3), keepdim=True)).sum((0, 2, 3))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        values, mean, share = ctx.saved_tensors
+        slope = 2 * share * gradient[:, None, None]
+        return torch.addcmul(-slope * mean, slope, values), None, None  # Stationary in the mean.
 
 
 def normalise_rows(norm: nn.Module, maps: Tensor, rows: Tensor) -> Tensor:

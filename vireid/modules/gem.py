@@ -33,9 +33,11 @@ class GeM(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """Pool over positions."""
         maps = as_map("features", features)
-        powers = maps.clamp(min=0).to(torch.promote_types(maps.dtype, torch.float32)).pow_(self.p)
+        powers = maps.relu().to(torch.promote_types(maps.dtype, torch.float32)).pow(self.p)
+        # The gradient of mean() would be a whole new map, and not a channels-last one.
+        mean = powers.sum((2, 3)) / (maps.shape[2] * maps.shape[3])
         # A floor rather than AGW's added constant, which ONNX's optimiser would take for zero.
-        pooled = powers.mean((2, 3)).clamp(min=1e-4 ** max(3, self.p)).pow(1 / self.p)
+        pooled = mean.clamp(min=1e-4 ** max(3, self.p)).pow(1 / self.p)
         return pooled.to(maps.dtype) if maps.is_floating_point() else pooled
 
     def extra_repr(self) -> str:
