@@ -12,7 +12,7 @@ Layers = TypeVar("Layers")
 
 
 def copy_of(layers: Layers, memo: dict[int, Any] | None = None) -> Layers:
-    """``deepcopy``, whose hooks and patched methods would go on using the original's layers."""
+    """A deep copy in which hooks and patched methods use the copied layers, not the originals."""
     memo = {} if memo is None else memo
     with _CopyingResults():
         copied = copy.deepcopy(layers, memo)

@@ -1,6 +1,5 @@
 """Silhouettes from the user's own segmentation model."""
 
-import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from vireid._checks import check_choice, check_type
+from vireid._copy import copy_of
 from vireid._files import StrPath
 from vireid.data.images import check_image_size, load_image
 from vireid.data.transforms import normalize
@@ -37,7 +37,7 @@ class Parser:
         self._size = DEFAULT_SIZE if size is None else size
         check_image_size(self._size, "size")
         self._classes, self._device = classes, device
-        self.network = copy.deepcopy(model)
+        self.network = copy_of(model)
         if weights:
             load_strictly(self.network, read_state(Path(weights)), weights)
         self.network.eval().to(device)

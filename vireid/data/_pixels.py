@@ -66,8 +66,10 @@ def _are_levels(values: np.ndarray) -> bool:
     """Whether floats run from black to white. Grey ones finer than 8 bits are a sensor's."""
     if not (values.min() >= 0 and values.max() <= 1):
         return False
+    if values.ndim == 3:
+        return True
     levels, error = values.astype(np.float64) * 255, max(np.finfo(values.dtype).eps, 1e-6)
-    return values.ndim == 3 or np.allclose(levels, levels.round(), rtol=error, atol=0)
+    return np.allclose(levels, levels.round(), rtol=error, atol=0)
 
 
 def _channels_last(tensor: Tensor) -> np.ndarray:

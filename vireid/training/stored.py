@@ -90,10 +90,11 @@ def _exported(path: Path, header: dict[str, Any], weights: dict[str, Tensor]) ->
 
 
 def load_trained(model: ReIDModel, source: StrPath) -> list[str]:
-    """Start a model from a trained one, to fine-tune it on new people. Classifiers never load.
+    """Start a model from a trained one, to fine-tune it on new people.
 
-    The two need only share a backbone. A stream that the source lacks starts as a copy of the
-    appearance stream, and other blocks stay new. What was left out, and what stays new, is logged.
+    The two need only share a backbone. Classifiers and a metric loss's weights never load. A stream
+    that the source lacks starts as a copy of the appearance stream, and other blocks stay new. What
+    was left out, and what stays new, is logged.
 
     Args:
         model: Gets the weights.
