@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from vireid.cli import (
-    add_builder_flag,
     add_dataset_flags,
+    add_model_flags,
     add_scoring_flags,
     protocol_options,
     run_command,
@@ -35,7 +35,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = partial(add, nargs="+", action="extend")
     add("--parts", metavar="BRANCH", help="such as appearance, student or shape")
     add("--without", choices=STAGES, default=[], help="parts of HHCR to switch off")
-    add_builder_flag(parser)
+    add_model_flags(parser)
     add_scoring_flags(parser)
     add_dataset_flags(parser, "dataset (default: the run's)")
     flags = parser.parse_args(arguments)
@@ -49,7 +49,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 
 def reports_of(model: str, flags: argparse.Namespace) -> list[Report]:
-    embedder = load_embedder(model, flags.builder, flip=flags.flip, parts=flags.parts)
+    how = {name: getattr(flags, name) for name in ("flip", "parts", "same_people", "value_range")}
+    embedder = load_embedder(model, flags.builder, **how)
     split = {"split": flags.split, "test_fraction": flags.test_fraction}
     off = dict.fromkeys(flags.without, False)
     changed = {name: partial(RERANKERS[name], **off) for name in HHCR}

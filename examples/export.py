@@ -27,7 +27,7 @@ embedder = load_embedder(flags.run, flags.builder, device="cpu")
 export_safetensors(embedder, f"{stem}.safetensors")
 export_onnx(embedder, f"{stem}.onnx")
 
-pixels = load_image(flags.picture, embedder.image_size, embedder.resample)
+pixels = load_image(flags.picture, embedder.image_size, embedder.resample, embedder.value_range)
 runtime = onnxruntime.InferenceSession(f"{stem}.onnx")
 (embeddings,) = runtime.run(None, {"images": pixels[None], "infrared": np.array([True])})
 difference = abs(embeddings - embedder.embed(flags.picture, "infrared").features).max()

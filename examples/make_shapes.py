@@ -21,6 +21,7 @@ def parse_flags() -> argparse.Namespace:
     add("--weights", help="with --model: its state dictionary")
     add("--classes", type=int, nargs="+", help="with --model: the body's classes (default: not 0)")
     add("--size", type=int, nargs=2, metavar=("H", "W"), help="with --model: its input (384 192)")
+    add("--value-range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="of deep pictures")
     return parser.parse_args()
 
 
@@ -36,6 +37,7 @@ def main() -> None:
         weights=flags.weights,
         classes=flags.classes,
         size=flags.size,
+        value_range=flags.value_range,
     )
     total = len(maps) + len(faults)
     print(f"{len(maps)} of {total} maps are in {flags.output}; look at contact_sheet.png")

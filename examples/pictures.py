@@ -41,9 +41,8 @@ plot_distances(distances, query.identities, gallery.identities).savefig(
 
 embedder = load_embedder(flags.run, flags.builder)
 shown = features[:: max(1, len(features) // 8)][:8]
-pixels = np.stack(
-    [load_image(path, embedder.image_size, embedder.resample) for path in shown.paths]
-)
+preparation = embedder.image_size, embedder.resample, embedder.value_range
+pixels = np.stack([load_image(path, *preparation) for path in shown.paths])
 images = normalize(torch.from_numpy(pixels).permute(0, 3, 1, 2))
 maps = embedder.model.maps(images, torch.from_numpy(shown.modalities == "infrared"))
 plot_activations(pixels, maps).savefig(flags.output / "activations.png")

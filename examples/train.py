@@ -13,7 +13,7 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-from vireid.cli import add_builder_flag, add_dataset_flags, run_command
+from vireid.cli import add_dataset_flags, add_model_flags, run_command
 from vireid.data import Dataset, IdentitySampler, Loader, augment_batch
 from vireid.embedding import load_embedder
 from vireid.evaluation import Report, save_reports
@@ -56,7 +56,7 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     add("--ablation", choices=ABLATIONS, help="a variant of ScRL")
     add("--backbone", help="a torchvision ResNet or a timm model (default: resnet50)")
     add("--weights", help="a hub name, a file, a run to fine-tune, or 'none' (default: pretrained)")
-    add_builder_flag(parser)
+    add_model_flags(parser)
     add("--val-fraction", type=float, help="the share of training people to validate on")
     add("--seed", type=int)
     add("--compile", action=argparse.BooleanOptionalAction, help="default: for long GPU runs")
@@ -107,6 +107,7 @@ def train(run: Run, dataset: Dataset, world: World) -> None:
         dataset.train,
         run.settings.image_size,
         resample=run.settings.resample,
+        value_range=run.settings.value_range,
         shapes="shape" in model.heads,
         device=world.device,
         cache_bytes=None if recipe.cache_gb is None else int(recipe.cache_gb * 1e9 / world.size),

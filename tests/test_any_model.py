@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
-from torchvision.models import resnet18
 
 from tests.models import foreign
 from tests.models.small import Flattening, as_if_trained, batch, narrow_resnet
@@ -182,7 +181,7 @@ def test_a_builder_that_makes_another_network_is_refused(tmp_path):
     [
         lambda: ScRL(3, "resnet18"),
         lambda: ScRL(3, "resnet34", **ABLATIONS["afe-3-stages"]),
-        lambda: Baseline(3, resnet18(), non_local=True),
+        lambda: Baseline(3, "resnet18", non_local=True),
         lambda: CRI(3, "convnext_atto"),
     ],
 )
@@ -210,7 +209,7 @@ def test_a_plain_network_or_function_is_embedded_and_scored(dataset, tmp_path):
     assert by_function.fingerprint is None
     by_method = Embedder(network.train().forward, SIZE, device="cpu")
     np.testing.assert_allclose(by_method.embed_records(dataset.test).features, expected, atol=1e-5)
-    with pytest.raises(ValueError, match="BatchNorm2d in training mode"):
+    with pytest.raises(ValueError, match="batch_norm in training mode"):
         by_function.embed_records(dataset.test)
     export_safetensors(by_module, tmp_path / "weights")
     reopened = load_embedder(tmp_path / "weights", lambda _: foreign.Masked())

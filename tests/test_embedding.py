@@ -148,7 +148,7 @@ def test_no_pictures_give_an_empty_set_that_a_gallery_takes(model, records):
 
 def test_an_empty_path_is_not_the_working_folder(model, records, monkeypatch):
     monkeypatch.chdir(records[0].paths[0].parent)
-    with pytest.raises(OSError, match=r"'\.'"):
+    with pytest.raises(ValueError, match='got ""'):
         Embedder(model, SIZE).embed(["0.jpg", ""], "visible")
 
 

@@ -44,7 +44,7 @@ def report(value):
 def save(path):
     gallery = Gallery()
     gallery.add(FeatureSet([[1.0, 0.0]], ["ann"]))
-    gallery.save(path)
+    gallery.save(path, overwrite=True)
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o664, 0o400])

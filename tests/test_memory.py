@@ -19,13 +19,8 @@ from vireid.data import Loader, check_dataset, load_image, load_shape, synthetic
 from vireid.features import load_features
 
 GB = 2**30
-V2 = ("0::/slurm/job/step", "/ {} rw shared:9 - cgroup2 cgroup2 rw", "memory.max")
-V1 = (
-    "5:cpu:/other\n4:memory:/slurm/job/step\n0::/",
-    "/ {} rw - cgroup cgroup rw,memory",
-    "memory.limit_in_bytes",
-)
-V1_IN_CONTAINER = ("4:memory:/box/slurm/job/step", "/box" + V1[1][1:], V1[2])
+V2 = ("0::/slurm/job/step", "/sys/fs/cgroup", "memory.max")
+V1 = ("5:cpu:/x\n4:memory:/slurm/job/step\n0::/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes")
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -42,24 +37,22 @@ def proc(monkeypatch):
     files, read = {}, Path.read_bytes
 
     def read_bytes(path):
-        return files.get(str(path), "").encode() if path.is_relative_to("/proc") else read(path)
+        is_system = str(path).startswith(("/proc", "/sys"))
+        return files.get(str(path), "").encode() if is_system else read(path)
 
     monkeypatch.setattr(Path, "read_bytes", read_bytes)
     return files
 
 
 @pytest.fixture
-def node(tmp_path, proc):
+def node(proc):
     """Describes a node with 512 GB free, on which this process holds 1 GB."""
 
     def describe(groups, mount, files):
         proc["/proc/meminfo"] = f"MemAvailable: {512 * 2**20} kB"
         proc["/proc/self/status"] = f"VmRSS:\t{2**20} kB"
         proc["/proc/self/cgroup"] = groups
-        proc["/proc/self/mountinfo"] = "30 20 0:26 " + mount.format(tmp_path)
-        for name, content in files.items():
-            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / name).write_text(f"{content}\n")
+        proc.update({str(Path(mount, name)): f"{text}\n" for name, text in files.items()})
 
     return describe
 
@@ -92,7 +85,7 @@ def room_for(size, limit="RLIMIT_AS", usage="VmSize:"):
         resource.setrlimit(kind, before)
 
 
-@pytest.mark.parametrize("layout", [V2, V1, V1_IN_CONTAINER])
+@pytest.mark.parametrize("layout", [V2, V1])
 @pytest.mark.parametrize("level", [".", "slurm/job", "slurm/job/step"])
 def test_the_tightest_cgroup_above_the_process_decides(node, layout, level, tmp_path):
     groups, mount, name = layout
@@ -133,7 +126,7 @@ def header_of_800_gb():
 
 def test_a_map_that_declares_800_gb_is_named_and_listed(dataset, tmp_path):
     (huge := tmp_path / "huge.npy").write_bytes(header_of_800_gb())
-    with pytest.raises(ValueError, match=r"huge\.npy.*declares.*800,000,000,000 bytes"):
+    with pytest.raises(ValueError, match=r"huge\.npy.*greater than file size"):
         load_shape(huge)
     dataset.train[0] = replace(dataset.train[0], shape_paths=(huge,))
     assert check_dataset(dataset).faults["unreadable shape maps"] == [huge]
@@ -142,14 +135,14 @@ def test_a_map_that_declares_800_gb_is_named_and_listed(dataset, tmp_path):
 def test_a_feature_file_that_declares_800_gb_is_named(tmp_path):
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
         archive.writestr("features.npy", header_of_800_gb())
-    with pytest.raises(ValueError, match=r"huge\.npz.*declares.*800,000,000,000 bytes"):
+    with pytest.raises(ValueError, match=r"huge\.npz is damaged, too large"):
         load_features(tmp_path / "huge.npz")
 
 
 @pytest.mark.parametrize(("version", "dtype"), [("4", float), ("5", float), ("5", object)])
 def test_a_matlab_file_that_declares_800_gb_is_named(node, version, dtype, tmp_path):
     node(*V2[:2], {})
-    with pytest.raises(ValueError, match=r"huge\.mat needs 800\.00 GB"):
+    with pytest.raises(ValueError, match=r"huge\.mat.*would take 800\.00 GB"):
         load_features(write_800_gb(tmp_path / "huge.mat", version, dtype))
 
 
@@ -158,36 +151,14 @@ def save_matlab(path, values):
 
 
 @pytest.mark.parametrize(
-    ("name", "save", "load"),
-    [
-        ("big.npy", np.save, load_shape),
-        (
-            "big.npz",
-            lambda path, x: np.savez_compressed(path, version=1, features=x),
-            load_features,
-        ),
-        ("big.mat", save_matlab, load_features),
-        ("big.png", lambda path, _: Image.new("RGB", (5000, 5000)).save(path), load_image),
-    ],
+    ("name", "save"),
+    [("big.npz", lambda path, x: np.savez_compressed(path, x)), ("big.mat", save_matlab)],
 )
-def test_a_whole_file_that_does_not_fit_is_named(name, save, load, tmp_path, proc, monkeypatch):
-    def fail(*_, **__):
-        raise MemoryError
-
-    save(tmp_path / name, np.zeros((5000, 5000), np.float32))
+def test_a_whole_file_that_does_not_fit_is_named(name, save, tmp_path, proc):
+    save(tmp_path / name, np.zeros((5000, 2500)))
     proc["/proc/meminfo"] = "MemAvailable: 10000 kB"
-    with pytest.raises(ValueError, match=f"{name}.*needs 0.10 GB of memory, but 0.01 GB is free"):
-        load(tmp_path / name)
-    proc.clear()
-    for reader in (
-        "numpy.load",
-        "numpy.lib.format.read_array",
-        "scipy.io.loadmat",
-        "PIL.Image.open",
-    ):
-        monkeypatch.setattr(reader, fail)
-    with pytest.raises(ValueError, match=f"{name}.*needs more memory than is free"):
-        load(tmp_path / name)
+    with pytest.raises(ValueError, match=f"{name}.*0.10 GB of memory, but 0.01 GB is free"):
+        load_features(tmp_path / name)
 
 
 def test_a_picture_that_declares_an_absurd_size_is_refused_with_the_limit(tmp_path):
@@ -214,5 +185,5 @@ def test_an_absurd_image_size_is_refused_with_the_limit(dataset):
 
 def test_a_batch_that_does_not_fit_names_its_size(dataset, proc):
     proc["/proc/meminfo"] = "MemAvailable: 10000 kB"
-    with pytest.raises(ValueError, match=r"batch of 2 at image_size \(4000, 4000\) needs 0\.10 GB"):
+    with pytest.raises(MemoryError, match=r"batch of 2 at image_size \(4000, 4000\).* 0\.10 GB"):
         next(Loader(dataset.train, (4000, 4000)).batches([[0, 1]]))

@@ -8,9 +8,9 @@ import torch
 from tests.models.small import as_if_trained, batch, narrow_resnet
 from tests.operations import count_operations
 from tests.workloads import RANKING
-from vireid.models import InferenceNetwork, ScRL, _agreement
+from vireid.models import InferenceNetwork, ScRL, inference
 from vireid.rerank import hhcr, hhcr_trials
-from vireid.rerank._core import search
+from vireid.rerank.graph import search
 from vireid.training import Trainer
 
 # The most operators and waits.
@@ -44,7 +44,7 @@ SLACK = 1.05  # Versions of torch split some functions into operators differentl
 @pytest.fixture(autouse=True)
 def paths_of_a_gpu(monkeypatch):
     monkeypatch.setitem(search.MOST_SORTED, "cpu", search.MOST_SORTED["cuda"])
-    monkeypatch.setattr("vireid.metrics._evaluate._is_on_gpu", lambda _: True)
+    monkeypatch.setattr("vireid.metrics.scores._is_on_gpu", lambda _: True)
     monkeypatch.setattr("vireid.models.inference.CPU_CHUNK_PIXELS", 2**30)
 
 
@@ -76,6 +76,6 @@ def test_a_training_step():
 
 @pytest.mark.parametrize("precision", [torch.float32, torch.float16], ids=str)
 def test_an_embedding_batch(precision, monkeypatch):
-    monkeypatch.setattr(_agreement, "FIRST_COMPARED", 0)
+    monkeypatch.setattr(inference, "FIRST_COMPARED", 0)
     network = InferenceNetwork(as_if_trained(ScRL(3, narrow_resnet())), precision=precision)
     check(f"embedding in {precision}", partial(network, *batch()[:2]))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from vireid._extras import require
+from vireid._utils import require
 
 ROOT = Path(__file__).parents[1]
 STANDALONE = ("modules", "losses", "rerank", "metrics")
@@ -24,7 +24,10 @@ WITHOUT_EXAMPLE = {
     "Summary",
 }
 PUBLIC = {
-    "cli": "add_builder_flag add_dataset_flags add_scoring_flags protocol_options run_command",
+    "cli": """
+        add_builder_flag add_dataset_flags add_model_flags add_scoring_flags protocol_options
+        run_command
+    """,
     "data": """
         READERS Augmented Batch Dataset DatasetReport IdentitySampler Loader
         MissingFilesError Record augment check_dataset load_image load_shape

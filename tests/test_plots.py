@@ -139,7 +139,7 @@ def test_a_missing_matplotlib_gives_the_install_command(monkeypatch):
         ((288, 144), (18, 9), 9, None),
         ((288, 144), (20, 10), 5, None),  # 14 pixels leave a remainder.
         ((288, 144), (9, 5), 0, None),  # 32 pixels, padded as in Swin.
-        ((288, 144), (24, 12), 1, None),
+        ((288, 144), (24, 12), 1, (24, 12)),
         ((64, 32), (8, 4), 5, None),
         ((56, 112), (4, 8), 1, None),
         ((256, 128), (21, 10), 1, (21, 10)),  # Overlapping.
@@ -204,12 +204,12 @@ def test_no_type_3_font_is_embedded_and_no_setting_changes(draw):
         assert matplotlib.rcParams["pdf.fonttype"] == matplotlib.rcParams["ps.fonttype"] == 3
 
 
-def test_a_plot_goes_into_the_callers_axes_whose_figure_loses_type_3(draw):
+def test_a_plot_goes_into_the_callers_axes_and_their_figure_is_left_as_it_is(draw):
     figure = Figure()
     left, right = figure.subfigures(1, 2)[0].subplots(1, 2)
     assert draw(ax=right) is figure
     assert (figure.axes, left.has_data(), right.has_data()) == ([left, right], False, True)
-    assert b"/Type3" not in saved(figure, "pdf")
+    assert "savefig" not in vars(figure)
     with pytest.raises(TypeError, match="ax must be a matplotlib Axes"):
         draw(ax=figure)
 

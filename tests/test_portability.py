@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from tests.workloads import RANKING
-from vireid import _distributed
-from vireid.data.augmentations import per_channel
+from vireid._utils import distributed
+from vireid.data.augmentation.steps import per_channel
 from vireid.features import FeatureSet
 from vireid.search import Gallery
 
@@ -72,7 +72,7 @@ def test_tensors_on_mps_are_gathered_through_the_cpu(monkeypatch):
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "all_gather", lambda parts, own: [p.copy_(own) for p in parts])
     with PretendMPS():
-        found = _distributed.gather(torch.tensor([1, 2]).to(MPS))
+        found = distributed.gather(torch.tensor([1, 2]).to(MPS))
         assert found.device == MPS and found.cpu().tolist() == [1, 2, 1, 2]
 
 
@@ -87,19 +87,19 @@ def test_gpus_use_gloo_where_there_is_no_nccl(has_nccl, backend, monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: has_nccl)
     monkeypatch.setattr(dist, "init_process_group", chosen.append)
     monkeypatch.setattr("atexit.register", lambda _: None)
-    _distributed.join_world()
+    distributed.join_world()
     assert chosen == [backend]
 
 
 def test_a_torch_without_distributed_refuses_several_processes(monkeypatch):
     monkeypatch.setattr(dist, "is_available", lambda: False)
-    assert _distributed.join_world().size == 1
+    assert distributed.join_world().size == 1
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="WORLD_SIZE must be 1"):
-        _distributed.join_world()
+        distributed.join_world()
 
 
 def test_no_private_operator_is_used():
     private = re.compile(r"torch\.ops\b|\b(torch|F)(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
-    sources = Path(_distributed.__file__).parent.rglob("*.py")
+    sources = Path(distributed.__file__).parent.rglob("*.py")
     assert [path.name for path in sources if private.search(path.read_text("utf-8"))] == []

@@ -10,8 +10,7 @@ from torch import backends
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.workloads import RANKING
-from vireid._cosine import dot
-from vireid._precision import full_float32
+from vireid._utils.precision import dot, full_float32
 
 SWITCHES = ("", "cudnn", "cudnn.conv", "cuda.matmul", "mkldnn.matmul", "mkldnn.conv")
 

@@ -80,7 +80,7 @@ def test_official_galleries_need_the_right_file_and_every_image(tmp_path):
     with pytest.raises(ValueError, match="complete test set"):
         sysu_protocol(fewer.identities, fewer.cameras, shots=10, permutations=file)
     file.write_bytes(file.read_bytes()[:500])
-    with pytest.raises(ValueError, match="not a whole MATLAB file"):
+    with pytest.raises(ValueError, match="whole MATLAB file"):
         sysu_protocol(items.identities, items.cameras, shots=10, permutations=file)
     savemat(file, {"id": [1, 2]})
     with pytest.raises(ValueError, match="lacks rand_perm_cam"):

@@ -20,7 +20,7 @@ from vireid.features import load_features
 from vireid.models import CRI
 from vireid.scoring import dataset_for, score_model
 from vireid.search import Gallery
-from vireid.training import Run, RunSettings, Trainer
+from vireid.training import Run, RunSettings, Trainer, start_run
 
 pytestmark = pytest.mark.usefixtures("narrow_backbones")
 SMALL = {"model": "cri", "image_size": trees.SIZE}
@@ -32,12 +32,20 @@ def saved(folder, settings):
     return folder
 
 
-def model_of(dataset, route, folder):
+def model_of(dataset, route, folder, **options):
     if route == "python":
-        return Embedder(CRI(2), trees.SIZE, trained_on=dataset)
-    embedder = load_embedder(saved(folder / "run", RunSettings.of(dataset, **SMALL)))
-    export_safetensors(embedder, folder / "weights")
-    return load_embedder(folder / "weights") if route == "export" else embedder
+        return Embedder(CRI(2), trees.SIZE, trained_on=dataset, **options)
+    run = saved(folder / "run", RunSettings.of(dataset, **SMALL))
+    export_safetensors(load_embedder(run), folder / "weights")
+    return load_embedder(folder / "weights" if route == "export" else run, **options)
+
+
+def png_copy(site, folder):
+    for path in site.rglob("*.jpg"):
+        copy = folder / path.relative_to(site).with_suffix(".png")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        Image.open(path).resize((24, 48)).save(copy)
+    return folder
 
 
 def people(report):
@@ -75,7 +83,7 @@ def test_a_test_set_in_another_order_than_its_protocol_is_refused(site, order):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("change", ["none", "moved", "renamed", "new pictures"])
+@pytest.mark.parametrize("change", ["none", "moved", "renamed"])
 def test_trained_people_are_refused(site, tmp_path, route, change):
     trained = read_folder(site)
     embedder = model_of(trained, route, tmp_path)
@@ -84,8 +92,6 @@ def test_trained_people_are_refused(site, tmp_path, route, change):
         shutil.rmtree(trained.root)
     for folder in list(site.glob("*/*")) if change == "renamed" else ():
         folder.rename(folder.with_name(f"person {folder.name}"))
-    if change == "new pictures":
-        trees.write_site(site.parent, site=1)
     everyone, count = read_folder(site, test_fraction=1), len(identities(trained.train))
     features = embedder.embed_records(everyone.test)
     features.save(tmp_path / "features.npz")
@@ -100,11 +106,67 @@ def test_trained_people_are_refused(site, tmp_path, route, change):
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_another_site_with_the_same_names_is_scored_whole(site, tmp_path, route):
-    embedder = model_of(read_folder(site), route, tmp_path)
-    other, _ = trees.write_site(tmp_path / "other", site=1)
+@pytest.mark.parametrize("kind", ["copy", "other site", "other site at the same path"])
+def test_a_folder_that_may_be_a_copy_or_another_site_is_asked_about(site, tmp_path, route, kind):
+    embedder, is_copy = model_of(read_folder(site), route, tmp_path), kind == "copy"
+    if is_copy:
+        root = png_copy(site, tmp_path / "copy")
+    else:
+        root, _ = trees.write_site(site.parent if "path" in kind else tmp_path / "other", site=1)
+    dataset = read_folder(root)
+    embedder.embed_records(dataset.records).save(tmp_path / "features.npz")
+    with pytest.raises(ValueError, match=r"--same-people.*--new-people"):
+        score_model(embedder, dataset)
+    with pytest.raises(ValueError, match=r"--same-people.*--new-people"):
+        score(load_features(tmp_path / "features.npz"))
+    assert "NOT A TEST SCORE" in str(score_model(embedder, dataset, allow_trained=True)[0])
+    embedder.same_people = is_copy
+    assert people(score_model(embedder, dataset)[0]) == (3 if is_copy else 12)
+
+
+def test_a_run_scores_new_names_without_asking(site, tmp_path):
+    other, _ = trees.write_site(tmp_path / "other", range(13, 25), site=1)
+    embedder = model_of(read_folder(site), "run", tmp_path)
     assert people(score_model(embedder, dataset_for(embedder, root=other))[0]) == 12
-    assert people(score(embedder.embed_records(read_folder(other).records))) == 12
+
+
+def test_an_export_is_not_scored_on_a_copy_that_is_split_otherwise(site, tmp_path):
+    embedder = model_of(read_folder(site, test_fraction=0), "export", tmp_path, same_people=True)
+    with pytest.raises(ValueError, match="test fraction that it trained with"):
+        score_model(embedder, read_folder(png_copy(site, tmp_path / "copy")))
+
+
+def test_an_export_knows_the_test_part_of_its_own_folder(site, tmp_path):
+    embedder = model_of(dataset := read_folder(site), "export", tmp_path)
+    assert people(score(embedder.embed_records(dataset.test))) == 3
+
+
+def fine_tuned(source, root, folder, **given):
+    given |= {"dataset": "folder", "root": str(root), "weights": str(source)}
+    with start_run(folder, given) as (run, dataset):
+        run.save(Trainer(run.build(source)), 1)
+    return dataset
+
+
+def test_a_fine_tuned_run_knows_its_sources_people_in_a_copy(site, tmp_path):
+    model_of(read_folder(site), "run", tmp_path)
+    other, _ = trees.write_site(tmp_path / "other", range(13, 25), site=1)
+    fine_tuned(tmp_path / "run", other, tmp_path / "tuned")
+    copy = read_folder(png_copy(site, tmp_path / "copy"))
+    with pytest.raises(ValueError, match="--same-people"):
+        score_model(tmp_path / "tuned", copy)
+    assert people(score_model(load_embedder(tmp_path / "tuned", same_people=True), copy)[0]) == 3
+
+
+def test_fine_tuning_validates_on_nobody_whom_its_source_trained_on(site, tmp_path):
+    model_of(first := read_folder(site), "run", tmp_path)
+    with pytest.raises(ValueError, match="starting weights did not train on; got 0"):
+        fine_tuned(tmp_path / "run", site, tmp_path / "tuned", val_fraction=0.2)
+    trees.write_site(site.parent, range(13, 25))
+    dataset = fine_tuned(tmp_path / "run", site, tmp_path / "tuned", val_fraction=0.2)
+    assert (
+        len(identities(dataset.val) - identities(first.train)) == len(identities(dataset.val)) > 1
+    )
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -113,7 +175,7 @@ def test_a_table_of_other_frames_of_trained_people_is_refused(site, tmp_path, ro
         rows = [f"{p},{p.parts[-2]},{p.parts[-3]}" for p in site.rglob(f"{number}.jpg")]
         (site / f"{number}.csv").write_text("\n".join(["path,identity,modality", *rows]))
     embedder = model_of(read_csv(site / "0.csv", test_fraction=0), route, tmp_path)
-    with pytest.raises(ValueError, match=r"trained on 12 of the people.*leaves 0"):
+    with pytest.raises(ValueError, match="--same-people"):
         score_model(embedder, read_csv(site / "1.csv"))
 
 
@@ -159,7 +221,7 @@ def test_version_1_models_keep_their_split(tmp_path):
     run = saved(tmp_path / "run", RunSettings.of(trained, **SMALL))
     as_version_1(run)
     other, _ = trees.write_site(tmp_path / "other", site=1)
-    embedder = load_embedder(run)
+    embedder = load_embedder(run, same_people=False)
     assert people(score_model(embedder, dataset_for(embedder, root=other))[0]) == 12
     for moves in (False, True):
         root = root.rename(tmp_path / "moved") if moves else root
@@ -175,21 +237,12 @@ def test_settings_that_list_only_names_still_guard_them(site, tmp_path):
     assert people(score_model(embedder, read_folder(site))[0]) == 6
 
 
-def test_a_resized_copy_is_the_same_dataset(site, tmp_path):
-    embedder = model_of(read_folder(site), "run", tmp_path)
-    for path in site.rglob("*.jpg"):
-        copy = tmp_path / "copy" / path.relative_to(site).with_suffix(".png")
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        Image.open(path).resize((24, 48)).save(copy)
-    assert people(score_model(embedder, read_folder(tmp_path / "copy"))[0]) == 3
-
-
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_blank_frame_does_not_join_two_sites(site, tmp_path, route):
     other, _ = trees.write_site(tmp_path / "other", site=1)
     for root in (site, other):
         Image.new("RGB", (16, 32)).save(root / "visible/2/0.jpg")
-    embedder = model_of(read_folder(site), route, tmp_path)
+    embedder = model_of(read_folder(site), route, tmp_path, same_people=False)
     assert people(score_model(embedder, read_folder(other))[0]) == 12
 
 

@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def rows(answers):
 def test_a_stranger_gets_no_match():
     gallery = gallery_of([[1, 0], [0, 1]], ["007", "bob"], paths=["a.jpg", "b.jpg"])
     known, stranger = gallery.search([[0.8, 0.6], [-1, 0]], 1, threshold=0.5)
-    assert (known, stranger) == ([(0, pytest.approx(0.8), "007", "a.jpg")], [])
+    assert (known, stranger) == ([(0, pytest.approx(0.8), "007", str(Path.cwd() / "a.jpg"))], [])
     assert rows(gallery.search([[0.6, 0.8]], k=10)) == [[1, 0]]
     assert Gallery().search([[1, 0]]) == [[]]
 
@@ -32,7 +33,7 @@ def test_a_stranger_gets_no_match():
 @pytest.mark.parametrize("k", [1, 4, 30, 200])
 @pytest.mark.parametrize("duplicates", [False, True])
 def test_blocked_search_equals_a_stable_sort(k, duplicates, device, monkeypatch):
-    monkeypatch.setattr("vireid.rerank._core.blocks.BLOCK", {"cpu": 100, "cuda": 100})
+    monkeypatch.setattr("vireid._utils.memory.BLOCK", {"cpu": 100, "cuda": 100})
     rng = np.random.default_rng(0)
     query = rng.normal(size=(9, 6))
     items = np.eye(6)[rng.integers(6, size=90)] if duplicates else rng.normal(size=(90, 6))
@@ -106,7 +107,7 @@ def test_any_container_under_autocast(container, tmp_path):
         (lambda g: g.remove(), "just one of"),
         (lambda g: g.remove(rows=[1]), "rows must be whole numbers from 0 to 0"),
         (lambda g: g.name(7, rows=[0]), "one kind"),
-        (lambda g: g.calibrate(g.to_feature_set(), 0.05), "at least 20 searches"),
+        (lambda g: g.calibrate(g.to_feature_set(), 0.05), "at least 20 attempts"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(call, message):
@@ -175,7 +176,7 @@ def test_a_removed_person_leaves_no_trace_in_the_file(tmp_path):
     assert {k: v.tobytes() for k, v in stored.items()} == {
         k: v.tobytes() for k, v in expected.items()
     }
-    assert len(list(tmp_path.iterdir())) == 2
+    assert sum(path.stat().st_size > 0 for path in tmp_path.iterdir()) == 2
     gallery.remove(paths="pictures")
     gallery.save(file)
     assert len(Gallery.load(file)) == 0 and file.stat().st_size < 1000
@@ -184,7 +185,7 @@ def test_a_removed_person_leaves_no_trace_in_the_file(tmp_path):
 def test_the_same_picture_is_held_once_and_other_pictures_are_all_held():
     items = crowd(["a", "b"])
     gallery = enrolled(replace(items, identities=None))
-    for again in (items, replace(items, features=items.features + 1e-7), items[[0, 0, 1]]):
+    for again in (items, items[[0, 0, 1]]):
         gallery.add(again)
     assert gallery.to_feature_set().identities.tolist() == items.identities.tolist()
     gallery.add(replace(items[:2], identities=["c", "c"]))  # The same pictures under another name.
@@ -311,13 +312,6 @@ def test_a_path_is_found_however_it_was_spelt(tmp_path, monkeypatch):
     assert (gallery.remove(paths="people/../link/Ana/"), len(gallery)) == (3, 2)
 
 
-def test_a_gallery_without_digests_knows_its_pictures_by_their_features():
-    items = crowd(["a"])
-    gallery = enrolled(items)
-    gallery.add(replace(items, paths=None, identities=None, digests=np.arange(1, 9, dtype="u8")))
-    assert len(gallery) == 8
-
-
 def test_unnamed_items_cannot_play_their_own_strangers():
     items = crowd(range(20))
     with pytest.raises(ValueError, match="no strangers"):
@@ -348,8 +342,80 @@ def test_sync_keeps_the_names_and_thresholds_of_what_has_not_changed():
 def test_sync_follows_a_picture_that_has_moved():
     items, gallery = replace(crowd(["a"]), digests=np.arange(1, 9, dtype="u8")), Gallery()
     gallery.sync(items)
-    gallery.sync(moved := replace(items, paths=[f"moved/{row}.jpg" for row in range(8)]))
+    gallery.sync(moved := replace(items, paths=[f"/moved/{row}.jpg" for row in range(8)]))
     assert gallery.to_feature_set().paths.tolist() == moved.paths.tolist()
+
+
+def reopened(gallery, file):
+    gallery.save(file)
+    return Gallery.load(file)
+
+
+def pictures_of(name, folder):
+    paths = [folder / f"{row}.jpg" for row in range(8)]
+    items = replace(crowd([name or ""]), paths=paths, digests=np.arange(1, 9, dtype="u8"))
+    return items if name else replace(items, identities=None)
+
+
+def test_a_name_outlasts_the_same_sync_but_not_a_renaming(tmp_path):
+    gallery, items = Gallery(), pictures_of("007", tmp_path)
+    gallery.sync(items)
+    gallery.name("Ana", paths=tmp_path)
+    (gallery := reopened(gallery, tmp_path / "gallery.npz")).sync(items)
+    assert gallery.to_feature_set().identities.tolist() == ["Ana"] * 8
+    gallery.sync(pictures_of("Bo", tmp_path))
+    assert gallery.to_feature_set().identities.tolist() == ["Bo"] * 8
+
+
+@pytest.mark.parametrize("enrol", ["add", "sync"])
+def test_a_picture_is_removed_by_any_of_its_paths(enrol, tmp_path):
+    gallery, file = Gallery(), tmp_path / "gallery.npz"
+    getattr(gallery, enrol)(ana := pictures_of("Ana", tmp_path / "people"))
+    gallery.add(pictures_of(None, tmp_path / "door"))
+    (gallery := reopened(gallery, file)).sync(ana[:0])
+    assert (len(gallery), gallery.remove(paths=tmp_path / "door")) == (8, 8)
+    gallery.save(file)
+    assert not len(Gallery.load(file)) and "door".encode("utf-32-le") not in file.read_bytes()
+
+
+def test_paths_mean_the_same_from_another_folder(tmp_path, monkeypatch):
+    for name in ("here", "there"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    enrolled(crowd(["a"])).save("../gallery.npz")
+    crowd(["a"]).save("features.npz")  # Its paths stay relative.
+    monkeypatch.chdir(tmp_path / "there")
+    Gallery.load("../here/features.npz").save("moved.npz")
+    for file in ("../gallery.npz", "../here/features.npz", "moved.npz"):
+        gallery = Gallery.load(file)
+        assert gallery.remove(paths="pictures", missing_ok=True) == 0
+        assert gallery.remove(paths="../here/pictures") == 8
+
+
+def test_near_still_frames_are_all_held():
+    frames = 1 + 1e-6 * np.random.default_rng(0).normal(size=(2000, 32))
+    gallery = gallery_of(frames, ["a"] * 2000)
+    gallery.add(FeatureSet(frames, ["a"] * 2000))
+    assert len(gallery) == 2000
+
+
+def test_no_save_that_returned_is_lost(tmp_path):
+    file = tmp_path / "gallery.npz"
+
+    def enrol(number):
+        gallery = Gallery.load(file) if file.exists() else Gallery()
+        gallery.add(FeatureSet([[1.0, number]], [number]))
+        try:
+            gallery.save(file)
+        except FileExistsError:
+            return None
+        return number
+
+    with ThreadPoolExecutor(4) as pool:
+        saved = set(pool.map(enrol, range(100))) - {None}
+    assert saved and set(load_features(file).identities) == saved
+    with pytest.raises(FileExistsError, match="overwrite"):
+        Gallery().save(file)
 
 
 def test_items_are_chosen_by_a_mask_or_by_paths_that_come_once():

@@ -3,4 +3,4 @@
 Import what you need from the subpackages; this one loads none of them.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.3.0.dev0"

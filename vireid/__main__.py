@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from vireid._benchmarks import BENCHMARKS
-from vireid.cli import add_dataset_flags, add_scoring_flags, protocol_options
+from vireid._utils.benchmarks import BENCHMARKS
+from vireid.cli import VALUE_RANGE, add_dataset_flags, add_scoring_flags, protocol_options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,13 +56,14 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("check", help="check a dataset's counts, images and shape maps")
     check.set_defaults(run=_check)
     add_dataset_flags(check)
+    check.add_argument("--value-range", **VALUE_RANGE)
     return parser
 
 
 def _score(flags: argparse.Namespace) -> int:
     import torch
 
-    from vireid._distributed import default_device
+    from vireid._utils.distributed import default_device
     from vireid.evaluation import choose_protocol, score
     from vireid.features import load_features
 
@@ -88,11 +89,20 @@ def _score(flags: argparse.Namespace) -> int:
 
 def _table(flags: argparse.Namespace) -> int:
     from vireid.evaluation import results_table
-    from vireid.evaluation._sources import named_files
+    from vireid.evaluation.table import matching_files
 
+    named: dict[str, list[str]] = {}
+    for argument in flags.files:
+        # Names and paths may both hold "=", so the files that exist decide where the name ends.
+        ends = [at for at, letter in enumerate(argument) if letter == "="]
+        splits = [("", argument), *((argument[:at], argument[at + 1 :]) for at in ends)]
+        name, pattern = next((one for one in splits if matching_files(one[1])), splits[-1])
+        named.setdefault(name, []).append(pattern)
+    if "" in named and len(named) > 1:
+        raise ValueError(f"expected NAME=FILE for every file or for none, got {named[''][0]}")
     given = {"columns": flags.columns, "decimals": flags.decimals}
     options = {name: value for name, value in given.items() if value is not None}
-    table = results_table(named_files(flags.files), **options)
+    table = results_table(named, **options)
     print(getattr(table, f"to_{flags.format}")(), end="")
     return 0
 
@@ -107,7 +117,8 @@ def _check(flags: argparse.Namespace) -> int:
         dataset = read_dataset(flags.dataset, flags.root, flags.shapes, **split)
     except MissingFilesError as error:
         dataset = error.dataset  # the report names every missing file, beside the other faults
-    report = check_dataset(dataset, progress=sys.stderr.isatty() and find_spec("tqdm") is not None)
+    progress = sys.stderr.isatty() and find_spec("tqdm") is not None
+    report = check_dataset(dataset, value_range=flags.value_range, progress=progress)
     print(report)
     return 0 if report.ok else 1
 

@@ -4,18 +4,28 @@ import argparse
 import runpy
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vireid._benchmarks import BENCHMARKS, OPTIONS, RULES
+from vireid._utils.benchmarks import BENCHMARKS, OPTIONS, RULES
 
 __all__ = [
     "add_builder_flag",
     "add_dataset_flags",
+    "add_model_flags",
     "add_scoring_flags",
     "protocol_options",
     "run_command",
 ]
+
+
+VALUE_RANGE: dict[str, Any] = {
+    "type": float,
+    "nargs": 2,
+    "metavar": ("LOW", "HIGH"),
+    "help": "black and white in deep thermal pictures (default: each picture's own range)",
+}
 
 
 def add_builder_flag(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +39,21 @@ def add_builder_flag(parser: argparse.ArgumentParser) -> None:
     """
     meaning = "for a model of your own: a Python file with build(num_classes), or with NAME"
     parser.add_argument("--builder", type=_builder, metavar="FILE[:NAME]", help=meaning)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    """Add ``--builder``, ``--value-range``, and ``--same-people`` or else ``--new-people``.
+
+    >>> import argparse
+    >>> add_model_flags(parser := argparse.ArgumentParser())
+    >>> parser.parse_args(["--new-people"]).same_people
+    False
+    """
+    add_builder_flag(parser)
+    parser.add_argument("--value-range", **VALUE_RANGE)
+    add = partial(parser.add_mutually_exclusive_group().add_argument, dest="same_people")
+    add("--same-people", action="store_const", const=True, help="a copy of the training pictures")
+    add("--new-people", action="store_const", const=False, help="others, whatever their names")
 
 
 def add_dataset_flags(parser: argparse.ArgumentParser, title: str = "dataset") -> None:

@@ -1,13 +1,12 @@
 """From pictures to features, with a model's own preprocessing."""
 
-import errno
 import hashlib
 import json
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,30 +14,37 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor, nn
 
-from vireid._checks import check_choice, check_count
-from vireid._distributed import current_world, default_device, gather
-from vireid._extras import track
-from vireid._files import StrPath
-from vireid._labels import as_modalities
-from vireid._normalisation import DEVIATION, MEAN
+from vireid._utils import check_choice, check_count, track
+from vireid._utils.arrays import DEVIATION, MEAN
+from vireid._utils.benchmarks import MODALITIES
+from vireid._utils.distributed import current_world, default_device, gather
+from vireid._utils.files import StrPath
+from vireid._utils.labels import MAY_BE_TRAINED, as_modalities
+from vireid._utils.layers import is_hooked, noise
 from vireid.data import Dataset, Loader, Record, load_image, normalize
-from vireid.data._tree import walk_images
-from vireid.data.images import FILTERS
-from vireid.data.loader import check_image_size, in_background
-from vireid.data.records import describe
-from vireid.data.training_set import TrainingSet
+from vireid.data.datasets.records import labels_of
+from vireid.data.datasets.tree import walk_images
+from vireid.data.images import FILTERS, Picture, Range, check_image_size, check_value_range
+from vireid.data.loading.ahead import in_threads
 from vireid.features import FeatureSet
 from vireid.models import InferenceNetwork, ReIDModel
 from vireid.models.inference import Network, inference_copy
 from vireid.modules import CrossAttention, GeM
 from vireid.training import RunSettings
+from vireid.training.people import TrainingSet, UnknownPeopleError
 from vireid.training.settings import Builder
-from vireid.training.stored import read_stored
+from vireid.training.stored import open_stored
 
 __all__ = ["Embedder", "load_embedder"]
 
-Picture = StrPath | Image.Image | Tensor | np.ndarray
-Pixels = tuple[Tensor, Tensor | None, Tensor]  # uint8 images, uint8 shapes and the infrared mask
+
+class Pixels(NamedTuple):
+    """A batch as it was decoded: uint8 images and shapes, the infrared mask, and digests."""
+
+    images: Tensor
+    shapes: Tensor | None
+    infrared: Tensor
+    digests: np.ndarray
 
 
 class Embedder:
@@ -50,12 +56,15 @@ class Embedder:
         image_size: The ``(height, width)`` that it was trained at.
         resample: The filter that it was trained with, ``"lanczos"``, ``"bilinear"`` or
             ``"bicubic"``.
+        value_range: As for :func:`~vireid.data.load_image`.
         flip: Average each embedding with the mirrored image's, as CAJ does.
         parts: The branches to use, by default the model's own.
         device: By default the GPU, if there is one.
         batch_size: Images at a time; by default 256 on a GPU and 32 on the CPU.
         trained_on: The dataset or records that it trained on, whose people are then never scored.
             Without it, the training part of any dataset is presumed to be.
+        same_people: Asked for when a folder has none of the training pictures, yet may have the
+            training people. True if it is a converted copy, and False if its people are others.
         precision: The fastest type to try, as for :class:`~vireid.models.InferenceNetwork`.
 
     Attributes:
@@ -78,27 +87,36 @@ class Embedder:
         image_size: tuple[int, int],
         *,
         resample: str = "lanczos",
+        value_range: Range | None = None,
         flip: bool = False,
         parts: Sequence[str] | None = None,
         device: torch.device | str | None = None,
         batch_size: int | None = None,
         trained_on: Dataset | Sequence[Record] | None = None,
+        same_people: bool | None = None,
         precision: torch.dtype | None = None,
     ) -> None:
         check_image_size(image_size)
         check_choice("resample", resample, FILTERS)
+        check_value_range(value_range)
+        check_choice("same_people", same_people, (None, True, False))
         self.device = torch.device(device or default_device())
         usual = 256 if self.device.type == "cuda" else 32
         self.batch_size = usual if batch_size is None else batch_size
         check_count("batch_size", self.batch_size)
         self.image_size = (int(image_size[0]), int(image_size[1]))
-        self.resample, self.flip = resample, bool(flip)
+        self.resample, self.flip, self.same_people = resample, bool(flip), same_people
+        self.value_range: Any = None if value_range is None else tuple(map(float, value_range))
         self.model = inference_copy(model, parts).cpu()
         self.settings: RunSettings | None = None
         self.classes = _count_classes(model)
         self.trained_on = TrainingSet() if trained_on is None else TrainingSet.of(trained_on)
-        self._network = InferenceNetwork(self.model, self.device, precision=precision)
-        self.fingerprint = _fingerprint(self.model, [self.image_size, resample, bool(flip)])
+        self._network = InferenceNetwork(model, self.device, parts=parts, precision=precision)
+        if is_hooked(*self.model.modules()) and "shape" not in self.model.parts:  # Fail early.
+            images = -noise(torch.empty(0, device=self.device), self.image_size)
+            self._network(images, torch.arange(len(images), device=self.device) > 0)
+        preparation = [self.image_size, resample, self.flip, *(self.value_range or ())]
+        self.fingerprint = _fingerprint(self.model, preparation)
 
     @property
     def precision(self) -> torch.dtype:
@@ -138,32 +156,21 @@ class Embedder:
             for labels in (modality, identities, cameras)
         )
         modalities = as_modalities(each, len(pictures))
-        on_disk = all(isinstance(picture, str | os.PathLike) for picture in pictures)
+        paths = pictures if all(isinstance(picture, Path) for picture in pictures) else None
         # Built first, so that a bad label is refused before the long work.
-        labels = FeatureSet(
-            np.ones((len(pictures), 1)),
-            identities,
-            cameras,
-            modalities,
-            pictures if on_disk else None,
-        )
-        if on_disk and labels.identities is not None:
-            rows = zip(pictures, labels.identities.tolist(), modalities, strict=True)
-            records = [Record((Path(path),), name, kind) for path, name, kind in rows]
-            labels = replace(labels, trained=self.trained_on.recognise(records))
-
-        digests = np.zeros(len(pictures), np.uint64)
+        labels = FeatureSet(np.ones((len(pictures), 1)), identities, cameras, modalities, paths)
+        if paths and labels.identities is not None:
+            rows = zip(paths, labels.identities.tolist(), modalities, strict=True)
+            labels = self.marked(labels, [Record((path,), name, kind) for path, name, kind in rows])
 
         def decode(start: int) -> Pixels:
             rows = range(start, min(start + self.batch_size, len(pictures)))
-            arrays = np.stack([self._pixels(pictures, row) for row in rows])
-            digests[rows] = _digests(arrays, modalities[rows])
+            arrays = torch.from_numpy(np.stack([self._pixels(pictures, row) for row in rows]))
             infrared = torch.from_numpy(modalities[rows] == "infrared")
-            return torch.from_numpy(arrays).permute(0, 3, 1, 2), None, infrared
+            return _with_digests((arrays.permute(0, 3, 1, 2), None, infrared))
 
         starts = range(0, len(pictures), self.batch_size)
-        features = self._run(in_background(decode, starts, self.device), len(starts), progress)
-        return self._result(replace(labels, digests=digests), features)
+        return self._result(labels, *self._run(in_threads(decode, starts), len(starts), progress))
 
     def embed_records(
         self,
@@ -184,67 +191,77 @@ class Embedder:
         """
         if isinstance(records, Sequence) and not records:
             return self.embed([], "visible")
-        loader = Loader(
-            records,
-            self.image_size,
-            resample=self.resample,
-            shapes="shape" in self.model.parts,
-            device=self.device,
-            cache_bytes=0,
-        )
+        labels = self.marked(labels_of(records), records)
+        how: Any = {"resample": self.resample, "value_range": self.value_range, "cache_bytes": 0}
+        loader = Loader(records, self.image_size, shapes="shape" in self.model.parts, **how)
         rank, size, _ = current_world() if sharded else (0, 1, None)
         share = -(-len(records) // size)
         rows = [(rank * share + row) % len(records) for row in range(share)]
         step = max(1, self.batch_size // loader.frames)
         batches = [rows[start : start + step] for start in range(0, share, step)]
-        pixels = (batch[:3] for batch in loader.batches(batches))
-        features = self._run(pixels, len(batches), progress if rank == 0 else False)
+        pixels = in_threads(_with_digests, loader.batches(batches))
+        found = self._run(pixels, len(batches), progress if rank == 0 else False)
         if sharded:
-            features = gather(features.to(self.device))[: len(records)].cpu()
-        labels, trained = describe(records), self.trained_on.recognise(records)
-        labels = replace(labels, dataset=dataset or labels.dataset, trained=trained)
-        return self._result(labels, features)
+            found = [gather(one.to(self.device))[: len(records)].cpu() for one in found]
+        return self._result(replace(labels, dataset=dataset or labels.dataset), *found)
+
+    def marked(self, labels: FeatureSet, records: Sequence[Record]) -> FeatureSet:
+        """The labels, with whom the model trained on. If nobody knows, only scoring will ask.
+
+        :meta private:
+        """
+        try:
+            return replace(labels, trained=self.trained_on.recognise(records, self.same_people))
+        except UnknownPeopleError:
+            return replace(labels, settings=(labels.settings or {}) | {MAY_BE_TRAINED: True})
 
     def _pixels(self, pictures: list[Any], row: int) -> np.ndarray:
         try:
-            return load_image(pictures[row], self.image_size, self.resample)
+            return load_image(pictures[row], self.image_size, self.resample, self.value_range)
         except (ValueError, TypeError) as error:
             raise type(error)(f"images[{row}]: {error}") from error
 
-    def _run(self, batches: Iterable[Pixels], count: int, progress: bool | None) -> Tensor:
-        results = []
-        for images, shapes, infrared in track(batches, "Embedding", count, progress):
+    def _run(self, batches: Iterable[Pixels], count: int, progress: bool | None) -> list[Tensor]:
+        """The features, and their pictures' digests."""
+        results, digests = [], []
+        for images, shapes, infrared, known in track(batches, "Embedding", count, progress):
             inputs = [normalize(x.to(self.device)) for x in (images, shapes) if x is not None]
             infrared = infrared.to(self.device)
             features = self._network(inputs[0], infrared, *inputs[1:])
             if self.flip:
-                mirrored = [x.flip(-1) for x in inputs]
-                features = F.normalize(
-                    features + self._network(mirrored[0], infrared, *mirrored[1:])
-                )
+                inputs = [x.flip(-1) for x in inputs]
+                features = F.normalize(features + self._network(inputs[0], infrared, *inputs[1:]))
             results.append(features.cpu())
-        return torch.cat(results)
+            digests.append(known)
+        return [torch.cat(results), torch.from_numpy(np.concatenate(digests))]
 
-    def _result(self, labels: FeatureSet, features: Tensor) -> FeatureSet:
+    def _result(self, labels: FeatureSet, features: Tensor, digests: Tensor) -> FeatureSet:
         if not (finite := features.isfinite().all(1)).all():
             raise ValueError(
                 f"the model gave a NaN or infinite feature for item {finite.byte().argmin()}"
             )
+        labels = replace(labels, digests=digests.numpy().view(np.uint64))
         return replace(labels, features=features, model=self.fingerprint, flip=self.flip)
 
 
 def _pictures_in(source: Picture) -> list[Any]:
-    if not isinstance(source, str | os.PathLike) or not (source and Path(source).is_dir()):
+    if not isinstance(source, str | os.PathLike):
         return [source]
+    if not source:  # It would stand for the working folder.
+        raise ValueError('images must name files or folders, got ""')
+    if not Path(source).is_dir():
+        return [Path(source).absolute()]
     found = walk_images(Path(source).absolute())
     return [folder / name for folder, names in found for name in names]
 
 
-def _digests(pictures: np.ndarray, modalities: np.ndarray) -> np.ndarray:
-    """Of what the network is given, so a file, its copy and its array are one picture."""
-    pairs = zip(pictures, modalities.tolist(), strict=True)
-    hashes = (hashlib.sha256(kind.encode() + pixels.tobytes()) for pixels, kind in pairs)
-    return np.frombuffer(b"".join(one.digest()[:8] for one in hashes), "<u8")
+def _with_digests(batch: Sequence[Any]) -> Pixels:
+    """Digests are of what the network is given, so a file, its copy and its array are alike."""
+    images, shapes, infrared = batch[:3]
+    kinds = (MODALITIES[is_infrared].encode() for is_infrared in infrared.tolist())
+    pictures = zip(kinds, images.movedim(-3, -1).contiguous().numpy(), strict=True)
+    hashes = b"".join(hashlib.sha256(kind + one.tobytes()).digest()[:8] for kind, one in pictures)
+    return Pixels(images, shapes, infrared, np.frombuffer(hashes, "<i8"))
 
 
 def _count_classes(model: Network) -> int | None:
@@ -283,8 +300,8 @@ def load_embedder(path: StrPath, builder: Builder | None = None, **options: Any)
             known by its content, whatever its name.
         builder: For a model of your own, the function that builds it; see
             :class:`~vireid.training.Run`.
-        **options: ``flip``, ``parts``, ``device``, ``batch_size``, ``trained_on`` and
-            ``precision``, as for :class:`Embedder`.
+        **options: ``flip``, ``parts``, ``device``, ``batch_size``, ``trained_on``,
+            ``same_people``, ``value_range`` and ``precision``, as for :class:`Embedder`.
 
     Example:
         >>> from vireid.training import Run, RunSettings, Trainer
@@ -293,18 +310,13 @@ def load_embedder(path: StrPath, builder: Builder | None = None, **options: Any)
         >>> load_embedder("trained").image_size
         (64, 32)
     """
-    if (stored := read_stored(path)) is None:
-        if Path(path).is_file():
-            raise ValueError(f"{path} is no run, exported model, or AGW or CAJ checkpoint")
-        absent = Path(path, "checkpoint.pt") if not Path(path).suffix else Path(path)
-        raise FileNotFoundError(errno.ENOENT, "expected a trained model", str(absent))
-    settings, header = stored.settings, stored.header or {}
-    if options.get("flip") is None:
-        options["flip"] = header.get("flip", False)
-    model = stored.model(builder)
-    embedder = Embedder(model, settings.image_size, resample=settings.resample, **options)
+    stored = open_stored(path)
+    settings, given = stored.settings, {k: v for k, v in options.items() if v is not None}
+    own: Any = {"resample": settings.resample, "value_range": settings.value_range}
+    options = own | {"flip": stored.flip} | given
+    embedder = Embedder(stored.model(builder), settings.image_size, **options)
     embedder.settings = None if stored.is_foreign else settings
-    embedder.classes = embedder.classes or header.get("classes")
+    embedder.classes = embedder.classes or stored.classes
     if "trained_on" not in options:
-        embedder.trained_on = settings.training_set
+        embedder.trained_on = stored.training_set
     return embedder

@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vireid._architecture import stock_settings
-from vireid._extras import require
-from vireid._files import StrPath, atomic_write
-from vireid._normalisation import DEVIATION, MEAN
+from vireid._utils import require
+from vireid._utils.arrays import DEVIATION, MEAN
+from vireid._utils.files import StrPath, atomic_write
 from vireid.embedding import Embedder, normalisation_of
-from vireid.models._resnet import RESNETS
-from vireid.training._likeness import sample_of
-from vireid.training.stored import EXPORT_FORMAT_VERSION
+from vireid.training.migrations import FORMAT_VERSION
+from vireid.training.stored import sample_of
 
 __all__ = ["export_onnx", "export_safetensors"]
 
@@ -69,17 +67,14 @@ def export_safetensors(embedder: Embedder, path: StrPath) -> None:
         >>> from vireid.models import CRI
         >>> export_safetensors(Embedder(CRI(10, "resnet18"), (64, 32)), "model.safetensors")
     """
-    header: dict[str, Any] = _header(embedder) | {"marks": embedder.trained_on.nameless_marks}
+    header: dict[str, Any] = _header(embedder) | {"marks": sorted(embedder.trained_on.marks)}
     if embedder.fingerprint is None:
         raise ValueError(
             "the embedder wraps a function, which shows no weights: give it the module"
         )
-    if not embedder.settings or (header["architecture"] or {}).get("backbone") not in RESNETS:
-        header["sample"] = sample_of(embedder.model, embedder.image_size)
+    header["sample"] = sample_of(embedder.model, embedder.image_size)
     # Cloned, since safetensors refuses weights that share memory.
-    state = {
-        name: tensor.contiguous().clone() for name, tensor in embedder.model.state_dict().items()
-    }
+    state = {name: one.contiguous().clone() for name, one in embedder.model.state_dict().items()}
     content = require("safetensors.torch", "export").save(state, {"vireid": json.dumps(header)})
     with atomic_write(path) as file:
         file.write(content)
@@ -100,19 +95,20 @@ def _header(embedder: Embedder) -> dict[str, Any]:
         raise TypeError(f"embedder must be an Embedder, got {type(embedder).__name__}")
     if "shape" in embedder.model.parts:
         raise ValueError("embedder uses the shape branch, which is for training and not exported")
-    settings, names = embedder.settings, ("model", "backbone", "ablation")
-    settings = settings or stock_settings(embedder.model, embedder.image_size)
-    is_stock = settings is not None and not settings.needs_builder
+    architecture = embedder.model.architecture
+    if settings := embedder.settings:  # Only these tell CAJ from AGW.
+        architecture = None if settings.needs_builder else settings.architecture
     mean, deviation = normalisation_of(embedder.model)
     return {
-        "version": EXPORT_FORMAT_VERSION,
-        "architecture": {name: getattr(settings, name) for name in names} if is_stock else None,
+        "version": FORMAT_VERSION,
+        "architecture": architecture,
         "classes": embedder.classes,
         "trained_on": {"dataset": embedder.trained_on.dataset, "split": embedder.trained_on.split},
         "parts": embedder.model.parts,
         "fingerprint": embedder.fingerprint,
         "image_size": embedder.image_size,
         "resample": embedder.resample,
+        "value_range": embedder.value_range,
         "colour_order": "RGB",
         "mean": mean,
         "deviation": deviation,

@@ -3,13 +3,14 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vireid._benchmarks import (
+from vireid._utils import check_choice
+from vireid._utils.benchmarks import (
     BENCHMARKS,
     MODALITIES,
     OPTIONS,
@@ -17,11 +18,13 @@ from vireid._benchmarks import (
     SYSU_GALLERY_CAMERAS,
     SYSU_INFRARED_CAMERAS,
     Benchmark,
+    benchmark_with_cameras,
+    look_up,
 )
-from vireid._checks import check_choice
-from vireid._files import StrPath
-from vireid._labels import as_modalities, as_sysu_cameras, as_whole_numbers
-from vireid._matlab import read_mat
+from vireid._utils.files import StrPath
+from vireid._utils.labels import as_modalities, as_sysu_cameras, as_whole_numbers
+from vireid._utils.matlab import read_mat
+from vireid.features import FeatureSet, required
 
 __all__ = [
     "BENCHMARKS",
@@ -33,6 +36,7 @@ __all__ = [
 ]
 
 TRIALS = 10
+SYSU_TEST_IDENTITIES = 96
 
 Folders = dict[tuple[int, int], list[int]]
 
@@ -108,14 +112,21 @@ def sysu_protocol(
         >>> protocol.query, protocol.galleries[0], len(protocol.galleries)
         (array([3]), array([1, 2]), 10)
     """
-    _check_options(mode=mode, shots=shots, convention=convention or "seeded")
-    shots = int(shots)
     convention = convention or ("seeded" if shots == 1 else "official")
+    for name, value in ("mode", mode), ("shots", shots), ("convention", convention):
+        check_choice(name, value, OPTIONS[name][0])
+    shots = int(shots)
     if convention == "seeded" and shots != 1:
         raise ValueError("the seeded convention has no multi-shot gallery; use 'official'")
     folders = _folders(identities, as_sysu_cameras("cameras", cameras))
     searched = SYSU_GALLERY_CAMERAS[mode]
-    query, pool = _of_cameras(folders, SYSU_INFRARED_CAMERAS), _of_cameras(folders, searched)
+    query, pool = (
+        {key: rows for key, rows in folders.items() if key[1] in side}
+        for side in (SYSU_INFRARED_CAMERAS, searched)
+    )
+    if not (query and pool):
+        absent = searched if query else SYSU_INFRARED_CAMERAS
+        raise ValueError(f"this SYSU-MM01 protocol needs images from cameras {absent}, got none")
     if convention == "seeded":
         galleries = _seeded_galleries(pool)
     else:
@@ -150,7 +161,7 @@ def llcm_protocol(
         >>> protocol.query, protocol.galleries[0]
         (array([0]), array([2]))
     """
-    _check_options(variant=variant)
+    check_choice("variant", variant, OPTIONS["variant"][0])
     whole = cross_modal_protocol(modalities, query=query, dataset="llcm", variant=variant)
     (others,) = whole.galleries
     pool = _folders(identities, cameras, others, len(whole.query) + len(others))
@@ -189,11 +200,6 @@ def cross_modal_protocol(
     return Protocol("standard", rows, (others,), {**settings, "query": query}, use_cameras)
 
 
-def _check_options(**options: Any) -> None:
-    for name, value in options.items():
-        check_choice(name, value, OPTIONS[name][0])
-
-
 def _as_rows(name: str, values: Any) -> np.ndarray:
     rows = np.asarray(values)
     if rows.ndim != 1 or rows.size == 0 or rows.dtype.kind not in "iu" or rows.min() < 0:
@@ -211,13 +217,6 @@ def _folders(
     for row in range(len(identities)) if rows is None else rows.tolist():
         folders[identities[row], cameras[row]].append(row)
     return dict(sorted(folders.items()))
-
-
-def _of_cameras(folders: Folders, cameras: tuple[int, ...]) -> Folders:
-    chosen = {key: rows for key, rows in folders.items() if key[1] in cameras}
-    if not chosen:
-        raise ValueError(f"this SYSU-MM01 protocol needs images from cameras {cameras}, got none")
-    return chosen
 
 
 def _seeded_galleries(folders: Folders) -> tuple[np.ndarray, ...]:
@@ -254,3 +253,88 @@ def _official_galleries(
             if rows:
                 columns.append(np.array(rows)[orders[:, :shots].astype(np.int64) - 1])
     return tuple(np.concatenate(columns, axis=1))
+
+
+def choose_protocol(
+    feature_set: FeatureSet,
+    *,
+    dataset: str | None = None,
+    rule: str | None = None,
+    use_cameras: bool | None = None,
+    **options: Any,
+) -> Protocol:
+    """The protocol of the dataset that the features name; by default its main setting.
+
+    A set with ``is_query`` keeps that split, as one trial under its dataset's rule. Otherwise
+    SYSU-MM01 and LLCM get their ten trials, and in any other dataset all of one modality
+    searches all of the other: visible in RegDB, infrared elsewhere. A set that names no dataset
+    but has SYSU-MM01's or LLCM's cameras is refused until ``dataset`` or ``rule`` says what it is.
+
+    Args:
+        feature_set: A whole test set.
+        dataset: Replaces ``feature_set.dataset``.
+        rule: Replaces the dataset's rule.
+        use_cameras: Replaces the dataset's choice of whether cameras exclude gallery items.
+        **options: The keywords of :func:`~vireid.protocols.sysu_protocol` or
+            :func:`~vireid.protocols.llcm_protocol`; for other datasets, ``query``.
+
+    Example:
+        >>> from vireid.features import FeatureSet
+        >>> features = FeatureSet([[1.0], [1.0]], [6, 6], cameras=[1, 3], dataset="sysu")
+        >>> choose_protocol(features, mode="indoor").settings
+        {'dataset': 'sysu', 'mode': 'indoor', 'shots': 1, 'convention': 'seeded'}
+    """
+    identities = required(feature_set, "identities", "scoring")
+    name, benchmark = look_up(dataset or feature_set.dataset)
+    is_split = feature_set.is_query is not None
+    if unused := [option for option in options if is_split or option not in benchmark.options]:
+        target = "a set with its own queries and gallery" if is_split else benchmark.title
+        raise ValueError(f"{', '.join(unused)} cannot be set for {target}")
+    kept = dict(feature_set.settings or {})
+    options = {option: kept.pop(option) for option in benchmark.options if option in kept} | options
+    if not is_split:
+        protocol = _from_labels(feature_set, benchmark, options)
+    elif (is_query := feature_set.is_query).all() or not is_query.any():
+        raise ValueError("is_query must leave at least one query and one gallery item")
+    else:
+        query, gallery = np.flatnonzero(is_query), np.flatnonzero(~is_query)
+        protocol = Protocol("standard", query, (gallery,), {"convention": "as given"})
+    if use_cameras is None:
+        use_cameras = protocol.use_cameras and benchmark.use_cameras
+    if name is None and rule is None and feature_set.cameras is not None:
+        sides = (feature_set.cameras[rows].tolist() for rows in next(protocol.trials()))
+        if alike := benchmark_with_cameras(*sides):
+            raise ValueError(
+                "these features name no dataset, but their cameras are those of "
+                f"{BENCHMARKS[alike].title}, which has a rule of its own; "
+                f"set dataset to {alike!r}, or else rule to 'standard'"
+            )
+    how = {"dataset": name, **kept, **protocol.settings}
+    protocol = replace(protocol, rule=rule or benchmark.rule, settings=how, use_cameras=use_cameras)
+    object.__setattr__(protocol, "identities", identities)
+    object.__setattr__(protocol, "modalities", feature_set.modalities)
+    return protocol
+
+
+def _from_labels(items: FeatureSet, benchmark: Benchmark, options: dict[str, Any]) -> Protocol:
+    purpose = f"the protocol of {benchmark.title}"
+    if "query" in benchmark.options:
+        required(items, "modalities", purpose)
+        options = {"query": benchmark.query, **options}
+    if benchmark.rule == "standard":
+        return cross_modal_protocol(items.modalities, **options)
+    # The draws are defined on file-name order, in which the rows need not be.
+    order = np.arange(len(items)) if items.paths is None else np.argsort(items.paths, kind="stable")
+    identities, cameras = items.identities[order], required(items, "cameras", purpose)[order]
+    if benchmark.rule == "llcm":
+        protocol = llcm_protocol(identities, cameras, items.modalities[order], **options)
+    elif (count := len(np.unique(identities))) > SYSU_TEST_IDENTITIES:
+        raise ValueError(
+            f"SYSU-MM01 tests {SYSU_TEST_IDENTITIES} identities, but these features have {count}; "
+            "to leave out the training ones, load them with its exp/test_id.txt as the test ids"
+        )
+    else:
+        protocol = sysu_protocol(identities, cameras, **options)
+    is_drawn = len(protocol.galleries) > 1
+    galleries = tuple(order[g] if is_drawn else np.sort(order[g]) for g in protocol.galleries)
+    return replace(protocol, query=np.sort(order[protocol.query]), galleries=galleries)

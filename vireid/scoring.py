@@ -1,27 +1,28 @@
 """Scoring a trained model on people whom it has never seen."""
 
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vireid._benchmarks import look_up
-from vireid._checks import check_type
-from vireid._distributed import current_world
-from vireid._files import StrPath
+from vireid._utils import check_type
+from vireid._utils.benchmarks import look_up
+from vireid._utils.distributed import current_world
+from vireid._utils.files import StrPath
 from vireid.data import Dataset, MissingFilesError, read_dataset
-from vireid.data.dataset import resplit
-from vireid.data.records import describe
-from vireid.data.training_set import SOME_BENCHMARK
+from vireid.data.datasets.records import labels_of, resplit
 from vireid.embedding import Embedder, load_embedder
-from vireid.evaluation import Report, choose_protocol, score
-from vireid.evaluation._reranker import rerankers
-from vireid.evaluation._score import check_fit, trained_people
-from vireid.features._outputs import check_features_output
+from vireid.evaluation import Report, score
+from vireid.evaluation.rerankers import rerankers
+from vireid.evaluation.trials import check_fit, trained_people
+from vireid.features import load_features
 from vireid.models import ReIDModel
-from vireid.protocols import Protocol
+from vireid.protocols import Protocol, choose_protocol
 from vireid.training import RunSettings
+from vireid.training.people import SOME_BENCHMARK
 
 __all__ = ["dataset_for", "score_model", "validate"]
 
@@ -54,6 +55,8 @@ def dataset_for(
         raise ValueError("this model does not say which dataset it trained on: name the dataset")
     if name == trained.dataset != "synthetic":
         shapes = shapes or (recipe.get("shapes") if uses_shapes and not root else None)
+        if not root and test_fraction is None and recipe.get("ignores_split_column"):
+            return replace(read_dataset(name, trained.root, shapes, test_fraction=1), stated=False)
         root, split = root or trained.root, trained.split if split is None else split
     if name == "regdb" and split is None and trained.dataset in (None, SOME_BENCHMARK):
         raise ValueError("this model does not say which RegDB split it trained on: give the split")
@@ -79,7 +82,8 @@ def score_model(
     """Embed a test set once and score it. People whom the model trained on are never scored.
 
     In your own data, unless you state a split, the test set is everyone whom the model has not
-    trained on. So a run keeps its split, and a folder that is new to the model is scored whole.
+    trained on. So a run keeps its split, and a folder of new people is scored whole. If the
+    model cannot tell whether they are new, the embedder's ``same_people`` must say.
     Under ``torchrun``, every process must call it, and they share the embedding.
 
     Args:
@@ -106,13 +110,13 @@ def score_model(
     """
     rerankers(rerank, rerank_cameras)  # A mistyped name should not cost the embedding.
     if features is not None:
-        check_features_output(features)
+        _check_replaceable(features)
     embedder = model if isinstance(model, Embedder) else load_embedder(model)
     dataset = dataset_for(embedder) if dataset is None else dataset
     check_type("dataset", dataset, Dataset)
-    dataset, trained = _test_set(embedder, dataset, allow_trained)
+    dataset = _test_set(embedder, dataset, allow_trained)
     protocols = _protocols(dataset, every_setting, options)
-    labels = replace(describe(dataset.test), trained=trained)
+    labels = embedder.marked(labels_of(dataset.test), dataset.test)
     for protocol in protocols:
         check_fit(labels, protocol)
         trained_people(labels, protocol, allow_trained)
@@ -121,7 +125,6 @@ def score_model(
     used = np.arange(len(dataset.test)) if features else used
     records = [dataset.test[row] for row in used]
     found = embedder.embed_records(records, dataset=dataset.name, sharded=True)
-    found = replace(found, trained=labels.trained[used])
     if features and current_world().rank == 0:
         found.save(features)
 
@@ -150,34 +153,39 @@ def validate(model: ReIDModel, dataset: Dataset, settings: RunSettings) -> Repor
     """
     if not dataset.val:
         raise ValueError(f"{dataset.name} has no validation people: give val_fraction")
-    embedder = Embedder(model, settings.image_size, resample=settings.resample)
+    how: Any = {"resample": settings.resample, "value_range": settings.value_range}
+    embedder = Embedder(model, settings.image_size, **how)
     found = embedder.embed_records(dataset.val, sharded=True, progress=False)
     found = replace(found, dataset="validation", trained=None, settings=None)
     protocol = choose_protocol(found, query=look_up(dataset.name)[1].query, use_cameras=False)
     return score(found, protocol, device=embedder.device)
 
 
-def _test_set(embedder: Embedder, dataset: Dataset, everyone: bool) -> tuple[Dataset, list[bool]]:
-    """The dataset as this model is tested on it, and which test records it trained on."""
-    records = dataset.records
-    recognised = embedder.trained_on.recognise(records)
-    people = {record.identity for record, on in zip(records, recognised, strict=True) if on}
-    if not dataset.stated or (people and _predates_its_split_column(embedder, dataset)):
-        left_out = set() if everyone else people
-        if len(left := {record.identity for record in records} - left_out) < 2:
-            raise ValueError(
-                f"the model trained on {len(people)} of the people in {dataset.root}, "
-                f"which leaves {len(left)}; a score needs at least two"
-            )
-        dataset = resplit(dataset, left_out, {"people": len(left), "left_out": len(left_out)})
-    return dataset, [record.identity in people for record in dataset.test]
+def _check_replaceable(path: StrPath) -> None:
+    """Only an earlier test set's features may be replaced. A gallery names no dataset."""
+    if Path(path).exists() and Path(path).stat().st_size:
+        with suppress(ValueError):
+            if (old := load_features(path)).dataset and old.model:
+                return
+        raise FileExistsError(
+            f"{path} would be overwritten, and is not a test set's features; name another file"
+        )
 
 
-def _predates_its_split_column(embedder: Embedder, dataset: Dataset) -> bool:
-    """Version 1 ignored that column of a CSV file, and its runs keep the split that they had."""
-    was_resumed = bool(embedder.settings and embedder.settings.recipe.get("began_as_version_1"))
-    is_table = dataset.settings.get("split") == "stated" and Path(dataset.root or "").is_file()
-    return is_table and (embedder.trained_on.is_version_1 or was_resumed)
+def _test_set(embedder: Embedder, dataset: Dataset, allow_trained: bool) -> Dataset:
+    """The dataset as this model is tested on it."""
+    records, trained = dataset.records, set()
+    if not allow_trained:
+        is_trained = embedder.trained_on.recognise(records, embedder.same_people)
+        trained = {record.identity for record in compress(records, is_trained)}
+    if dataset.stated:
+        return dataset
+    if len(left := {record.identity for record in records} - trained) < 2:
+        raise ValueError(
+            f"the model trained on {len(trained)} of the people in {dataset.root}, "
+            f"which leaves {len(left)}; a score needs at least two"
+        )
+    return resplit(dataset, trained, {"people": len(left), "left_out": len(trained)})
 
 
 def _protocols(dataset: Dataset, every_setting: bool, options: dict[str, Any]) -> list[Protocol]:

@@ -21,8 +21,8 @@ RANGES = {  # each type's offset and step
     "i2": (-100, 3),
     "u4": (2**31 - 100, 1),
     "i4": (-70_000, 500),
-    "f2": (20, 1 / 8),
-    "f4": (20, 1 / 8),
+    "f2": (300, 1 / 2),
+    "f4": (300, 1 / 8),
     "f8": (300, 2**-30),
 }
 
@@ -157,7 +157,7 @@ def test_a_missing_extra_is_named_and_listed(tmp_path, request):
 
 @pytest.mark.parametrize(("dtype", "channels"), [("f8", 1), ("u2", 3)])
 def test_deep_shape_maps_are_not_stretched(tmp_path, dtype, channels):
-    classes = LEVELS[..., :1] // 64
+    classes = np.pad(LEVELS[..., :1] // 64, [(1, 1), (1, 1), (0, 0)])
     path = tiff(tmp_path / "a.tif", np.repeat(classes, channels, 2).astype(dtype))
     assert np.array_equal(load_shape(path), 255 * (classes[..., 0] > 0))
 
@@ -167,7 +167,7 @@ def test_deep_shape_maps_are_not_stretched(tmp_path, dtype, channels):
 def test_unit_floats_give_what_their_file_gives(tmp_path, channels, scale):
     values = scale(LEVELS[..., :channels]).astype("f4")
     assert np.array_equal(load_image(values), load_image(tiff(tmp_path / "a.tif", values)))
-    assert channels == 3 or np.ptp(load_image(values)) > 100
+    assert np.array_equal(load_image(values)[..., :channels], (255 * values.astype(float)).round())
 
 
 def test_bools_and_unit_floats_are_levels():

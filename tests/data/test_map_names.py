@@ -22,10 +22,9 @@ def paired(tmp_path, images, maps):
     [
         {"a.jpeg": "a..png", "b.tiff": "b..png", "c.webp": "c..npy", "d.JPEG": "d..png"},
         {"a.pjpeg": "a.p.png"},
-        {"a.jpg": "a.png", "a.jpeg": "a..png"},
-        {"a.jpeg": "a.png", "a..jpg": "a..png"},
-        {"a.jpg": "a.png", "a.jpg.png": "a.jpg.png"},
-        {"a.jpg": "a.jpg", "a.png": "a.png"},
+        {"a.jpg": "a.jpg.png", "a.jpeg": "a..png"},
+        {"a.jpg": "a.png", "a.jpg.png": "a.jpg.png.png"},
+        {"a.JPG": "a.JPG", "b.png": "b.png"},
         {"a.jpg": "a.jpg.png", "a.tif": "a.tif.npy"},
     ],
     ids=str,
@@ -48,7 +47,7 @@ def test_a_png_is_preferred_to_logits(tmp_path):
     ids=str,
 )
 def test_a_map_that_may_be_another_images_is_not_used(tmp_path, images, shape):
-    with pytest.raises(ValueError, match=f"name them .*{images[0]}.png"):
+    with pytest.raises(MissingFilesError, match=r"Missing training shape maps.*(tiff?|jpg)\.png"):
         paired(tmp_path, images, [shape])
 
 

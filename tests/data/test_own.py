@@ -125,8 +125,9 @@ def test_one_modality_or_none_is_refused(tree):
 def test_two_images_cannot_share_a_map_by_accident(tree):
     root, shapes = tree
     shutil.copy(root / "visible/Bo/0.jpg", root / "visible/Bo/0.tif")
-    with pytest.raises(ValueError, match=r"0\.tif\.png"):
-        read_folder(root, shapes)
+    with pytest.raises(MissingFilesError, match=r"0\.jpg\.png.*0\.tif\.png"):
+        read_folder(root, shapes, test_fraction=0)
+    shutil.copy(shapes / "visible/Bo/0.png", shapes / "visible/Bo/0.jpg.png")
     own = shutil.copy(shapes / "visible/Bo/0.png", shapes / "visible/Bo/0.tif.png")
     assert any(r.shape_paths == (own,) for r in read_folder(root, shapes, test_fraction=0).train)
 

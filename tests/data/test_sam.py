@@ -3,8 +3,9 @@ import pytest
 import torch
 from PIL import Image
 
-from vireid.data import _sam, load_image, load_shape, make_shapes
-from vireid.data._smoothing import denoise
+from vireid.data import load_image, load_shape, make_shapes
+from vireid.data.shapes import sam as method
+from vireid.data.shapes.sam import denoise
 
 transformers = pytest.importorskip("transformers")
 
@@ -41,23 +42,22 @@ def test_maps_have_their_images_sizes_and_depend_on_no_other_image(small_sam, tm
     together = make_shapes(images, tmp_path / "together").maps
     assert torch.equal(torch.get_rng_state(), state)
     assert {image.name: load_shape(path).shape for image, path in together.items()} == sizes
-    for name in ("a.png", "b.png"):
-        (images / name).unlink()
-    (alone,) = map(load_shape, make_shapes(images, tmp_path / "alone").maps.values())
-    assert alone.std() > 0 and np.array_equal(alone, load_shape(together[images / "c.png"]))
+    sam, crop = method.Sam(torch.device("cpu")), load_image(images / "c.png")
+    (alone, _), (beside, _) = sam([crop])[0], sam([crop[::2], crop])[1]
+    assert alone.std() > 0 and alone.equal(beside)
 
 
 @torch.inference_mode()
 def test_a_window_as_large_as_the_frame_gives_what_transformers_gives(small_sam, monkeypatch):
-    monkeypatch.setattr(_sam, "WINDOW_START", 0)
-    monkeypatch.setattr(_sam, "DECODER_SCALE", 1)
-    sam, pixels = _sam.Sam(torch.device("cpu")), torch.randn(1, 3, 1024, 1024)
-    logits, score = sam._decode(sam._encode(pixels), _sam.View((1024, 1024), (0, 0), "", False))
+    monkeypatch.setattr(method, "WINDOW_START", 0)
+    monkeypatch.setattr(method, "DECODER_SCALE", 1)
+    sam, pixels = method.Sam(torch.device("cpu")), torch.randn(1, 3, 1024, 1024)
+    logits, score = sam._decode(sam._encode(pixels), method.View((1024, 1024), (0, 0), "", False))
     expected = sam.network(
         pixels,
-        input_points=1024 * torch.tensor([[_sam.BODY + _sam.BACKGROUND]]),
-        input_labels=torch.tensor([[[1] * len(_sam.BODY) + [0] * len(_sam.BACKGROUND)]]),
-        input_boxes=1024 * torch.tensor(_sam.BOX).view(1, 1, 4),
+        input_points=1024 * torch.tensor([[method.BODY + method.BACKGROUND]]),
+        input_labels=torch.tensor([[[1] * len(method.BODY) + [0] * len(method.BACKGROUND)]]),
+        input_boxes=1024 * torch.tensor(method.BOX).view(1, 1, 4),
         multimask_output=False,
     )
     torch.testing.assert_close(logits, expected.pred_masks[0, 0, 0], atol=1e-4, rtol=1e-4)
@@ -65,7 +65,7 @@ def test_a_window_as_large_as_the_frame_gives_what_transformers_gives(small_sam,
 
 
 def test_the_mirrored_view_is_turned_back(small_sam):
-    sam, view = _sam.Sam(torch.device("cpu")), _sam.VIEWS[0]
+    sam, view = method.Sam(torch.device("cpu")), method.VIEWS[0]
     pixels = np.random.default_rng(0).integers(0, 256, (40, 20, 3), np.uint8)
     mirrored, _ = sam._look(Image.fromarray(pixels), view._replace(mirrored=True))
     plain, _ = sam._look(Image.fromarray(pixels[:, ::-1]), view._replace(mirrored=False))

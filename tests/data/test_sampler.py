@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from vireid.data import IdentitySampler, Record
-from vireid.data.records import class_labels
-from vireid.data.sampler import sample_frames
+from vireid.data.datasets.records import class_labels
+from vireid.data.loading.sampler import sample_frames
 
 
 def people(count, visible=9, infrared=5, frames=1):
@@ -112,7 +112,7 @@ def test_class_labels_ascend():
 
 
 def test_class_labels_do_not_depend_on_the_hash_seed():
-    code = "from vireid.data.records import Record, class_labels\n"
+    code = "from vireid.data.datasets.records import Record, class_labels\n"
     code += "print(*class_labels(Record((), name, 'visible') for name in 'bac'))"
     for seed in "12":
         variables = os.environ | {"PYTHONHASHSEED": seed}

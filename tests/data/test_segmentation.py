@@ -4,7 +4,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from vireid.data import load_shape, make_shapes
 
@@ -56,17 +56,31 @@ def test_an_image_changed_under_its_old_date_gets_a_new_map(make, images, maps):
     assert (maps / "b.png").stat().st_mtime_ns == other.st_mtime_ns
 
 
-def test_a_correction_lasts_until_the_picture_changes(make, images, maps):
+def test_a_correction_lasts_until_the_picture_changes_and_is_then_set_aside(make, images, maps):
     make()
     draw(maps / "a.png", 5)
-    tags = PngImagePlugin.PngInfo()
-    tags.add_text("Author", "Ana")
-    Image.open(images / "a.png").copy().save(images / "a.png", pnginfo=tags)
     make()
     assert body_rows(maps / "a.png") == 5
-    draw(images / "a.png", 12)
+    for name in "ab":
+        draw(images / f"{name}.png", 12)
     make()
-    assert body_rows(maps / "a.png") == 12
+    found = {path.name: body_rows(path) for path in maps.glob("?.png*")}
+    assert found == {"a.png": 12, "a.png.old": 5, "b.png": 12}
+
+
+@pytest.mark.parametrize("version", [1, 3])
+def test_a_folder_of_another_version_is_left_alone(make, maps, version):
+    make()
+    settings = json.loads((maps / "settings.json").read_text())
+    (maps / "settings.json").write_text(json.dumps(settings | {"version": version}))
+    with pytest.raises(FileExistsError, match=r"other settings \(version\)"):
+        make()
+
+
+def test_a_map_with_no_background_is_left_blank_and_listed(make, images):
+    draw(images / "c.png", 16)
+    made = make()
+    assert made.unsure == [images / "c.png"] and not load_shape(made.maps[images / "c.png"]).any()
 
 
 def test_maps_follow_their_images_as_namesakes_come_and_go(make, images, maps):
@@ -96,31 +110,8 @@ def test_a_journal_line_cut_short_spoils_no_other(make, images, maps):
     assert make().unsure == [] and body_rows(maps / "c.png") == 7
 
 
-def test_a_version_1_folder_is_brought_up_to_date_and_loses_nothing(make, images, maps):
-    draw(images / "c.png", 6)
-    make()
-    settings = json.loads((maps / "settings.json").read_text())
-    assert settings.keys() == {"root", "classes", "size", "version", "weights"}
-    (maps / "settings.json").write_text(json.dumps(settings | {"version": 1}))
-    (maps / "journal.jsonl").unlink()
-    draw(images / "a.png", 12)
-    draw(maps / "b.png", 9)
-    for older in (maps / "a.png", images / "b.png", maps / "c.png"):
-        os.utime(older, (1, 1))
-    assert make().unsure == [images / "b.png"]
-    found = {path.name: body_rows(path) for path in maps.glob("?.png*")}
-    assert found == {"a.png": 12, "a.png.old": 4, "b.png": 9, "c.png": 6}
-
-
-def test_a_newer_folder_is_refused(make, maps):
-    maps.mkdir()
-    (maps / "settings.json").write_text('{"version": 3}')
-    with pytest.raises(ValueError, match="newer vireid"):
-        make()
-
-
 def test_unsure_maps_are_listed_and_lead_the_sheet_until_corrected(make, images, maps):
-    draw(images / "y.png", 16, level=128)
+    draw(images / "y.png", 10, level=128)
     draw(images / "z.png", 0)
     make()
     assert make().unsure == [images / "z.png", images / "y.png"]
@@ -128,7 +119,7 @@ def test_unsure_maps_are_listed_and_lead_the_sheet_until_corrected(make, images,
     sheet = np.array(Image.open(maps / "contact_sheet.png"))
     red = (sheet[3] == (255, 0, 0)).all(1)
     assert [quarter.mean() > 0.9 for quarter in np.array_split(red, 4)] == [1, 1, 0, 0]
-    assert [sheet[70, x, 0] for x in (30, 170)] == [0, 128]
+    assert [sheet[40, x, 0] for x in (30, 170)] == [0, 128]
     draw(maps / "z.png", 8)
     assert make().unsure == [images / "y.png"]
     assert (maps / "unsure.txt").read_text() == "y.png\n"

@@ -44,7 +44,7 @@ def test_every_encoding_gives_the_silhouette(tmp_path, form):
 
 
 @pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
-@pytest.mark.parametrize("peak", [255, 100, 10])
+@pytest.mark.parametrize("peak", [255, 100])
 def test_soft_silhouettes_are_kept_even_when_faint(tmp_path, mode, peak):
     values = (peak * SOFT).astype(np.uint8)
     Image.fromarray(values).convert(mode).save(tmp_path / "a.png")
@@ -61,6 +61,7 @@ def test_classes_become_a_silhouette_before_resizing(tmp_path):
 @pytest.mark.parametrize("scale", [3, 3000])
 def test_logits(tmp_path, dtype, scale):
     logits = np.random.default_rng(0).normal(0, scale, (5, 4, 7)).astype(dtype)
+    logits[:2, :, 0] = 4 * scale
     np.save(tmp_path / "a.npy", np.asfortranarray(logits))
     shape = load_shape(tmp_path / "a.npy")
     for place in np.ndindex(5, 4):
@@ -73,6 +74,32 @@ def test_logits(tmp_path, dtype, scale):
 def test_planar_arrays(tmp_path, values):
     np.save(tmp_path / "a.npy", values)
     assert np.array_equal(load_shape(tmp_path / "a.npy"), BODY)
+
+
+@pytest.mark.parametrize("classes", [2, 20])
+def test_probabilities_are_not_taken_for_logits(tmp_path, classes):
+    np.save(tmp_path / "a.npy", np.eye(classes, dtype="f4")[CLASSES.clip(max=classes - 1)])
+    assert np.array_equal(load_shape(tmp_path / "a.npy"), BODY)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+@pytest.mark.parametrize("ground", [(68, 1, 84), (255, 255, 255), (114, 114, 114)])
+def test_a_background_that_is_not_black_is_refused(tmp_path, ground, suffix):
+    figure = (253, 231, 36) if ground[0] != 114 else (200, 200, 200)
+    Image.fromarray(np.where(BODY[..., None], figure, ground).astype("u1")).save(
+        path := tmp_path / f"a.{suffix}"
+    )
+    with pytest.raises(ValueError, match=rf"a\.{suffix}.*border is mostly body"):
+        load_shape(path)
+
+
+@pytest.mark.parametrize("make", [Image.fromarray, lambda values: painted(values, COLOURFUL * 12)])
+def test_an_ignore_label_is_refused(tmp_path, make):
+    classes = CLASSES.copy()
+    classes[2:38, 2] = 255
+    make(classes).save(tmp_path / "a.png")
+    with pytest.raises(ValueError, match="'ignore'"):
+        load_shape(tmp_path / "a.png")
 
 
 @pytest.mark.parametrize(

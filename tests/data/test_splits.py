@@ -56,7 +56,7 @@ def test_folders_state_the_split(tmp_path, pattern):
     assert identities(dataset.val) == names(PARTS["val"])
 
 
-@pytest.mark.parametrize("heading", ["split", "Subset", "my own heading"])
+@pytest.mark.parametrize("heading", ["split", " Split"])
 def test_a_column_states_the_split(tmp_path, heading):
     dataset = read_csv(write_table(tmp_path, heading, lambda n: stated_part(n).upper()))
     assert identities(dataset.train) == names(PARTS["train"])
@@ -71,12 +71,6 @@ def test_a_column_states_the_split(tmp_path, heading):
     [
         ("split", lambda n: "" if n == 3 else "train", r"line \d+: expected a split"),
         ("split", lambda n: n % 2, "expected a split of train"),
-        ("set", lambda n: "test" * (n > 9), r"line \d+: expected a split"),
-        ("holdout", lambda n: n % 2, "'holdout' seems to state a split"),
-        ("is_train", lambda n: n % 2, "'is_train' seems to state a split"),
-        ("in_training_set", lambda n: n > 3, "'in_training_set' seems to state a split"),
-        ("split,is_query", lambda n: f"test,{n % 2}", "'is_query' seems to state a split"),
-        ("split", lambda n: ("train", "eval", "test")[n % 3], "name one val"),
     ],
 )
 def test_an_unclear_split_column_is_refused(tmp_path, heading, part_of, message):
@@ -104,8 +98,6 @@ def test_query_and_gallery_folders_say_who_searches_whom(tmp_path, home):
     [
         ({"train": range(1, 7), "test": range(6, 9)}, {}, "both sets hold 6"),
         ({"train": range(1, 7), "extra": range(7, 9)}, {}, "'train' would be read as a person"),
-        ({"day1": range(1, 7), "day2": range(7, 13)}, {}, "day1, day2 would be read as people"),
-        ({f"session{n}": [2 * n, 2 * n + 1] for n in range(6)}, {}, "would be read as people"),
         ({"train": range(1, 7), "gallery": range(7, 9)}, {}, "either test, or query and gallery"),
         (PARTS, {"test_fraction": 0.5}, "states its own split"),
     ],
@@ -128,9 +120,7 @@ def test_only_the_test_set_s_queries_are_scored(tmp_path, pattern):
     assert dataset.protocol().settings["convention"] == "as given"
 
 
-@pytest.mark.parametrize(
-    ("heading", "cells"), [("split,role", "test,{}"), ("set,use", "test,{}"), ("use", "test_{}")]
-)
+@pytest.mark.parametrize(("heading", "cells"), [("split", "{}"), ("split", "test_{}")])
 def test_a_table_states_its_queries_beside_its_split(tmp_path, heading, cells):
     table = write_table(tmp_path, heading, lambda n: "train" if n < 7 else cells)
     lines = table.read_text().splitlines()
@@ -148,11 +138,9 @@ def test_a_table_states_its_queries_beside_its_split(tmp_path, heading, cells):
         ("{modality}/PART/{identity}_", ["val", "test"]),
         ("{modality}/PART/{identity}_", ["cam1", "cam2"]),
         ("{modality}/PART/{identity}/", ["cam1", "cam2", "cam3", "gate"]),
-        ("PART/{modality}/cam1/{identity}/", ["north", "south"]),
-        ("PART/{modality}/{identity}/", ["2024-05-01", "2024-05-02", "2024-05-03"]),
     ],
 )
-def test_sets_cameras_and_days_are_not_read_as_people(tmp_path, pattern, groups):
+def test_sets_and_cameras_are_not_read_as_people(tmp_path, pattern, groups):
     for group in groups:
         root, _ = write_site(tmp_path, range(3), pattern.replace("PART", group) + "{number}.jpg")
     with pytest.raises(ValueError, match="CSV file"):
@@ -177,6 +165,23 @@ def test_a_person_may_be_called_val(tmp_path):
     root, _ = write_site(tmp_path, range(1, 4), "{identity}/{modality}/door/{number}.jpg")
     (root / "1").rename(root / "Val")
     assert identities(read_folder(root, test_fraction=1).test) == {"Val", "2", "3"}
+
+
+@pytest.mark.parametrize("heading", ["department", "subset", "is_train"])
+def test_only_a_column_named_split_splits(tmp_path, heading):
+    dataset = read_csv(write_table(tmp_path, heading, lambda n: ("Dev", "Testing")[n % 2]))
+    assert dataset.train == read_folder(tmp_path / "images").train and not dataset.val
+
+
+def test_people_may_be_numbered_like_dates(tmp_path):
+    people = range(20210001, 20210005)
+    root, _ = write_site(tmp_path, people, "{identity}/{modality}/door/{number}.jpg")
+    assert identities(read_folder(root).records) == names(people)
+
+
+def test_the_check_shows_which_folders_were_read_as_people(tmp_path):
+    root = write_parts(tmp_path, "PART/{modality}/{identity}", {"day1": [1, 2], "day2": [3]})
+    assert "people day1, day2; cameras 1, 2, 3" in str(check_dataset(read_folder(root)))
 
 
 @pytest.mark.parametrize("name", [str, lambda n: "".join(chr(97 + n * k % 26) for k in (1, 3, 7))])

@@ -5,8 +5,9 @@ import pytest
 import torch
 from torchvision.transforms.v2 import functional as reference
 
+from vireid._utils.arrays import DEVIATION, MEAN
 from vireid.data import Batch, augment, augment_batch, normalize
-from vireid.data.transforms import DEVIATION, ERASED_COLOUR, LUMA, MEAN
+from vireid.data.augmentation.steps import ERASED_COLOUR, LUMA
 
 
 def pixels(*shape):

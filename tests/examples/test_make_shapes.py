@@ -163,7 +163,7 @@ def test_a_failed_download_is_one_line_and_ties_no_folder(make_shapes, tmp_path,
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", fail)
     Image.new("RGB", (10, 24)).save(tmp_path / "a.jpg")
-    with pytest.raises(SystemExit, match=r"\Aerror: .*sam2.* could not be downloaded.*\Z"):
+    with pytest.raises(SystemExit, match=r"\Aerror: .*sam2.* could be downloaded.*\Z"):
         make_shapes(tmp_path, tmp_path / "maps")
     assert not (tmp_path / "maps").exists()
 

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from tests.models.small import narrow_resnet
 from vireid.data import IdentitySampler, ImageDataset, augment_batch, synthetic_dataset
-from vireid.data.records import class_labels
+from vireid.data.datasets.records import class_labels
 from vireid.models import ScRL
 
 

@@ -173,7 +173,7 @@ def test_a_run_keeps_its_people_and_its_dataset(tmp_path):
     assert Run.open(run).settings.identities == people and 4 < len(people) < 8
     assert report.settings["queries"] == [2 * (20 - len(people))]
     images, shapes = trees.write_site(tmp_path / "elsewhere", site=1)
-    with pytest.raises(ValueError, match="none of its pictures"):
+    with pytest.raises(ValueError, match="none of the model's training pictures"):
         train.main(["--output", run, "--resume", f"--root={images}", f"--shapes={shapes}"])
 
 
@@ -330,18 +330,10 @@ def test_fine_tuning_starts_from_the_source_and_remembers_its_people(tmp_path, s
     images, _ = trees.write_site(tmp_path / "new", range(1, 21), site=1)
     weights = first if source == "run" else str(tmp_path / "export")
     flags = ["--dataset=folder", f"--root={images}", "--identities=2", "--steps-per-epoch=1"]
-    train.main(
-        [
-            *flags,
-            "--weights",
-            weights,
-            "--epochs=1",
-            "--warmup=1",
-            "--rate=1e-9",
-            "--output",
-            second,
-        ]
-    )
+    flags += ["--weights", weights, "--epochs=1", "--warmup=1", "--rate=1e-9", "--output", second]
+    with pytest.raises(ValueError, match=r"--same-people.*--new-people"):
+        train.main(flags)
+    train.main([*flags, "--new-people"])
     (old, _), (new, _), settings = saved(first), saved(second), Run.open(second).settings
     assert (settings.model, settings.image_size, settings.resample) == ("cri", (32, 16), "bilinear")
     torch.testing.assert_close(*(each["appearance.stages.3.0.conv1.weight"] for each in (old, new)))

@@ -114,7 +114,7 @@ def test_a_cut_or_damaged_file_is_named_or_still_right(tmp_path):
         ({"version": 2, "features": [[1.0]], "trained": [0]}, "trained must hold booleans"),
         ({"version": 2, "features": [[1.0]], "settings": "[1]"}, "settings must be a dict"),
         ({"version": 1, "features": [[1.0]], "camera": [1]}, "unknown fields .'camera'"),
-        ({"version": 1, "features": [[1.0]], "paths": np.array(["a"], object)}, "pickled"),
+        ({"version": 1, "features": [[1.0]], "paths": np.array(["a"], object)}, "pickle"),
         ({"version": 1, "features": [[1.0]], "identities": [1, 2]}, "identities must hold 1"),
         ({"version": 1, "features": [[1.0]], "modalities": [0]}, "modalities must be one of"),
         ({"version": 1, "features": [[1.0]], "is_query": [0]}, "is_query must hold booleans"),

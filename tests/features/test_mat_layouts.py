@@ -97,42 +97,16 @@ def test_sysu_training_identities_are_never_scored(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "names",
-    [
-        "query_f query_label query_cams gallery_f gallery_label gallery_cams",
-        "qf q_pids q_camids gf g_pids g_camids",
-        "QUERY_F Query_Label Query_Cam GALLERY_F Gallery_Label Gallery_Cam",
-        "query_feat queryID queryCAM gall_feat gall_label gall_cam",
-        "feats_probe labels_probe camera_ids_probe galleryFeatures id_gallery cam_gallery",
-    ],
-)
-def test_the_usual_spellings_are_honoured(names, tmp_path):
-    savemat(tmp_path / "spelt.mat", dict(zip(names.split(), SPLIT.values(), strict=True)))
-    items = load_features(tmp_path / "spelt.mat")
-    assert items.cameras.tolist() == [1, 1, 2, 2]
-    assert score(items).plain.mean_ap == 0.5
-
-
-@pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"query_cams": [2]}, "query_cam and query_cams both mean query_cam, but differ"),
-        ({"g_pids": [1, 7, 100, 7]}, "gallery_label and g_pids both"),
-        ({"qf": [[0.0, 1.0]]}, "query_f and qf both"),
-        ({"query_cam_number": [1]}, "query_cam_number looks like cameras"),
-        ({"camOfGallery": [2, 1, 2, 2]}, "camOfGallery looks like cameras"),
-        ({"query_cam": None, "gallery_cam": None, "cams": [1, 2, 1, 2, 2]}, "cams looks like"),
+        ({"query_cams": [2]}, "query_cams mentions cameras"),
+        ({"query_cam": None, "gallery_cam": None, "Cams": [1, 2, 1, 2, 2]}, "Cams mentions"),
+        ({"query_f": None, "qf": [[0.0, 1.0]]}, "lacks query_f; it holds .*qf"),
     ],
 )
-def test_a_variable_is_never_passed_over(changes, message, tmp_path):
+def test_a_variable_under_another_name_is_refused(changes, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         opened(tmp_path, **changes)
-
-
-def test_repeated_empty_and_unrelated_variables_change_nothing(tmp_path):
-    others = {"gallery_cams": [[2], [1], [2], [2]], "mquery_cam": [5], "num_cams": 2}
-    items = opened(tmp_path, query_cam=[], q_camids=[1], **others)
-    assert items.cameras.tolist() == [1, 1, 2, 2]
 
 
 @pytest.mark.parametrize("options", [{}, {"do_compression": True}, {"format": "4"}])
@@ -142,9 +116,9 @@ def test_a_matlab_file_opens_under_any_name(name, options, tmp_path):
     assert load_features(tmp_path / name).identities.tolist() == [7, 7, 100, 7]
 
 
-def test_per_camera_files_open_under_another_suffix_and_spelling(tmp_path):
+def test_per_camera_files_open_under_another_suffix(tmp_path):
     for camera in range(1, 7):
-        savemat(tmp_path / f"a_cam{camera}.dat", {"Features": cells([np.ones((1, 2))])})
+        savemat(tmp_path / f"a_cam{camera}.dat", {"feature": cells([np.ones((1, 2))])})
     assert load_features(tmp_path / "a_cam2.dat").cameras.tolist() == [1, 2, 3, 4, 5, 6]
 
 
@@ -152,7 +126,6 @@ def test_per_camera_files_open_under_another_suffix_and_spelling(tmp_path):
     ("name", "write"),
     [
         ("ids.txt", lambda file: savemat(file, {"id": [6, 10]})),
-        ("ids.mat", lambda file: savemat(file, {"Test_IDs": [6, 10]})),
         ("ids.mat", lambda file: np.savetxt(file, [6, 10])),
         ("ids.mat", lambda file: file.write_text('"6";"10"\N{NO-BREAK SPACE}\r', "utf-8")),
     ],

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests.metrics.oracle import CONTAINERS, flat, plain_scores
-from vireid.metrics import _evaluate, evaluate
+from vireid.metrics import evaluate
+from vireid.metrics import scores as scores_module
 
 RULES = ["standard", "sysu", "llcm"]
 TINY = np.finfo(np.float64).eps
@@ -32,7 +33,7 @@ DISTANCES = {
 def place(request, device, monkeypatch):
     """Puts distances where one of the two rankings handles them; the GPU's also runs on a CPU."""
     if request.param == "torch":
-        monkeypatch.setattr(_evaluate, "_is_on_gpu", lambda matrix: True)
+        monkeypatch.setattr(scores_module, "_is_on_gpu", lambda matrix: True)
         return lambda distances: torch.tensor(distances, device=device)
     return np.asarray
 
@@ -68,8 +69,8 @@ def test_identity_cmc_looks_past_a_long_run_of_one_wrong_person(place):
 def test_block_size_does_not_matter(rows, place, monkeypatch):
     rng = np.random.default_rng(1)
     distances, given = rng.random((7, 13)), labels(rng, 7, 13, 9)
-    monkeypatch.setattr(_evaluate, "CPU_BLOCK", rows * 13)
-    monkeypatch.setattr(_evaluate, "GPU_BLOCK", rows * 13)
+    monkeypatch.setattr(scores_module, "CPU_BLOCK", rows * 13)
+    monkeypatch.setattr(scores_module, "GPU_BLOCK", rows * 13)
     scores = evaluate(place(distances), *given, "sysu")
     np.testing.assert_allclose(flat(scores), plain_scores(distances, *given, "sysu")[0])
 

@@ -10,8 +10,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from torchvision.models.resnet import BasicBlock, ResNet
 
 from tests.models.small import BLOCKS, Flattening, as_if_trained, batch, narrow_resnet
+from vireid.embedding import Embedder
 from vireid.losses import hetero_centre_triplet_loss
-from vireid.models import ABLATIONS, CRI, Baseline, Head, InferenceNetwork, ReIDModel, ScRL
+from vireid.models import (
+    ABLATIONS,
+    CRI,
+    Backbone,
+    Baseline,
+    Head,
+    InferenceNetwork,
+    ReIDModel,
+    ScRL,
+)
 from vireid.models.inference import inference_copy
 from vireid.modules import GeM
 
@@ -170,7 +180,7 @@ def test_bad_input_is_named():
     extended.attention = nn.InstanceNorm2d(16)
     for call, message in [
         (lambda: ScRL(3, "vgg61"), "backbone must"),
-        (lambda: CRI(3, extended), "layers of its own, attention"),
+        (lambda: CRI(3, extended), "layers in turn .attention"),
         (lambda: model(images.byte(), infrared), "images must"),
         (lambda: model(images, infrared.long()), "infrared must"),
         (lambda: model(images, infrared, shapes[:2]), "shapes must"),
@@ -241,18 +251,16 @@ def test_a_patched_block_class_is_not_folded(monkeypatch):
     torch.testing.assert_close(fast, model.embed(images, infrared))
 
 
-def test_a_patched_block_trains_the_models_own_weights():
-    resnet, (images, infrared, _, _) = narrow_resnet(), batch()
+def test_a_patched_block_that_would_run_the_original_is_refused():
+    resnet = narrow_resnet()
     forward = resnet.layer2[0].forward
     resnet.layer2[0].forward = lambda maps: forward(maps).tanh()
-    model = as_if_trained(Baseline(3, resnet))
-    fast = InferenceNetwork(model)(images, infrared)
-    torch.testing.assert_close(fast, model.embed(images, infrared), atol=1e-5, rtol=0)
-    model(images, infrared)["appearance"].pooled.sum().backward()
-    assert all(weight.grad is not None for weight in model.appearance.parameters())
+    for build in (Baseline, lambda _, net: Backbone(net, last_stage="layer4", example=batch()[0])):
+        with pytest.raises(ValueError, match="still use the original"):
+            build(3, resnet)
 
 
-def test_features_that_a_hook_collects_are_the_copys_own():
+def test_features_that_a_hook_collects_in_the_original_are_refused():
     class Collecting(Mine):
         def __init__(self):
             super().__init__(3)
@@ -264,8 +272,10 @@ def test_features_that_a_hook_collects_are_the_copys_own():
 
     model, (images, infrared, others, _) = Collecting(), batch()
     model(others, infrared)
-    fast = InferenceNetwork(model)(images, infrared)
-    torch.testing.assert_close(fast, model.embed(images, infrared))
+    with pytest.raises(ValueError, match="still use the original"):
+        InferenceNetwork(model)(images, infrared)
+    with pytest.raises(ValueError, match="still use the original"):
+        Embedder(model, (64, 32))
 
 
 def test_a_resnet_subclass_may_change_its_head_but_not_what_comes_before():

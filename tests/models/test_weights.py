@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 from tests.models.small import as_if_trained, narrow_resnet
-from vireid.models.weights import load_strictly, must_fit, read_state, read_weights, state_in
+from vireid.models import Baseline
+from vireid.models.weights import load_strictly, read_state, read_weights, state_in
+from vireid.training import Run, RunSettings, Trainer, load_trained
 
 
 def prefixed(prefix, state):
@@ -44,6 +46,16 @@ def test_step_counters_may_be_missing():
     assert norm.running_var.equal(state["running_var"]) and "num_batches_tracked" not in state
 
 
+def test_a_transformer_is_not_given_positions_for_another_size(tmp_path):
+    settings = RunSettings(["a", "b"], "baseline", "test_vit", image_size=(256, 128))
+    Run.create(tmp_path, settings).save(Trainer(source := settings.build()), epoch=1)
+    with pytest.raises(ValueError, match=r"image size \(256, 128\).*\(128, 256\)"):
+        load_trained(Baseline(5, "test_vit", image_size=(128, 256)), tmp_path)
+    torch.save(source.appearance.state_dict(), tall := tmp_path / "tall.pth")
+    with pytest.raises(ValueError, match="position table is for another image size"):
+        Baseline(5, "test_vit", tall, image_size=(384, 144))
+
+
 def one_line(error, call, *arguments):
     with pytest.raises(error) as caught:
         call(*arguments)
@@ -55,21 +67,13 @@ def test_a_misfit_gives_counts_and_the_first_keys():
     network = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(300)))
     message = one_line(ValueError, load_strictly, network, prefixed("x", network.state_dict()), "a")
     assert message == (
-        "a does not fit this network. Missing (300): 0.weight, 1.weight, 2.weight, ...; "
-        "Unexpected (300): x0.weight, x1.weight, x2.weight, ..."
+        "a does not fit this network. Missing: 0.weight, 1.weight, 2.weight and 297 more; "
+        "Unexpected: x0.weight, x1.weight, x2.weight and 297 more"
     )
     wider = dict.fromkeys(network.state_dict(), torch.ones(2, 3))
     message = one_line(ValueError, load_strictly, network, wider, "a")
-    assert "wrong shape (300): 0.weight is [2, 3], not [2, 2]" in message
+    assert "wrong shape: 0.weight is [2, 3], not [2, 2]" in message
     assert "Missing" not in message and "Unexpected" not in message
-
-
-def test_any_other_failure_to_load_is_cut_short():
-    def fail():
-        with must_fit("a.pt"):
-            raise RuntimeError("no room\n" * 999)
-
-    assert "a.pt does not fit this network. no room" in one_line(ValueError, fail)
 
 
 def test_a_file_without_tensors_is_named(tmp_path):

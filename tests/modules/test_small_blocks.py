@@ -43,13 +43,20 @@ def test_sfp_holds_a_trainable_copy():
     assert student(features).equal(before) and student(features).requires_grad
 
 
-def test_sfp_runs_its_own_copy_of_a_patched_stage():
+def test_sfp_refuses_to_run_the_original_of_a_patched_stage():
     stage = nn.Conv2d(3, 4, 1)
     plain = stage.forward
     stage.forward = lambda features: plain(features).tanh()
+    with pytest.raises(ValueError, match="still use the original"):
+        SFP(stage)(torch.ones(2, 3, 2, 2))
+
+
+def test_a_hook_in_sfps_stage_sees_its_globals_as_they_are_now(monkeypatch):
+    stage, features = nn.Conv2d(3, 4, 1), torch.ones(2, 3, 2, 2)
+    stage.register_forward_hook(lambda _, __, maps: maps * globals()["GAIN"])
     student = SFP(stage)
-    student(torch.ones(2, 3, 2, 2)).sum().backward()
-    assert stage.weight.grad is None and student.stage.weight.grad.any()
+    monkeypatch.setitem(globals(), "GAIN", 2.0)
+    assert student(features).equal(stage(features))
 
 
 @pytest.mark.parametrize(

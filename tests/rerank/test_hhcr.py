@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from tests.rerank import soft_oracles
 from tests.rerank.cases import HARD, KS, LIMITS, people
 from tests.rerank.oracles import published_ks, unit
-from vireid.rerank import _sides, hhcr, hhcr_topk, hhcr_trials
-from vireid.rerank._core import blocks
+from vireid._utils import memory
+from vireid.rerank import adaptive, hhcr, hhcr_topk, hhcr_trials
 
 CASE = people(24, 8, 4, pose=0.3)
 OPTIONS = {"default": {}, "cameras": CASE.cameras, "every k": KS, "published": {"published": True}}
@@ -117,7 +117,7 @@ def test_topk_holds_no_matrix_of_all_pairs(monkeypatch):
                 self.size = max(self.size, result.untyped_storage().nbytes() // result.itemsize)
             return result
 
-    monkeypatch.setattr(blocks, "BLOCK", {"cpu": 2**18})
+    monkeypatch.setattr(memory, "BLOCK", {"cpu": 2**18})
     case = people(400, 4, 5, width=32)
     with Largest() as largest:
         hhcr_topk(*case.pair, 5)
@@ -134,9 +134,9 @@ def test_trials_equal_separate_calls(options):
 
 
 def test_trials_search_many_queries_once(monkeypatch):
-    searched, search = [], _sides.search_within
+    searched, search = [], adaptive.search_within
     monkeypatch.setattr(
-        _sides, "search_within", lambda x, k: searched.append(len(x)) or search(x, k)
+        adaptive, "search_within", lambda x, k: searched.append(len(x)) or search(x, k)
     )
     case = ORACLE_CASES["wide, many queries"]
     query_cameras, cameras = case.cameras.values()

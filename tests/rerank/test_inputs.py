@@ -4,7 +4,7 @@ import torch
 
 from tests.rerank.cases import METHODS, people
 from vireid import rerank
-from vireid.rerank import _inputs
+from vireid._utils import memory
 
 # Small whole numbers, which every dtype holds exactly.
 QUERY, GALLERY = (np.round(8 * side) for side in people(14, 4, 5, width=24).pair)
@@ -142,10 +142,8 @@ def test_bad_options_are_named(method, options, error, message):
 
 @every_method
 def test_a_result_too_large_for_memory_is_refused(method, monkeypatch):
-    monkeypatch.setattr(
-        _inputs, "available_bytes", lambda device: 4 * len(QUERY) * len(GALLERY) - 1
-    )
-    monkeypatch.setattr(_inputs, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(memory, "available_bytes", lambda device: 4 * len(QUERY) * len(GALLERY) - 1)
+    monkeypatch.setattr(memory, "UNCHECKED_BYTES", 0)
     with pytest.raises(MemoryError, match="hhcr_topk"):
         method(QUERY, GALLERY)
     assert rerank.hhcr_topk(QUERY, GALLERY, 3).indices.shape == (len(QUERY), 3)
@@ -153,5 +151,5 @@ def test_a_result_too_large_for_memory_is_refused(method, monkeypatch):
 
 def test_the_refusal_comes_before_any_search():
     features = np.ones((2_000_000, 2), np.float32)
-    with pytest.raises(MemoryError, match=r"16,000\.0 GB"):
+    with pytest.raises(MemoryError, match=r"16,000\.00 GB"):
         rerank.hhcr(features, features)

@@ -4,8 +4,8 @@ import torch
 
 from tests.rerank import soft_oracles
 from tests.rerank.cases import HARD, LIMITS, people
+from vireid._utils import memory
 from vireid.rerank import PreparedGallery
-from vireid.rerank._core import blocks
 
 CASE = people(40, 2, 8, noise=1.2)
 
@@ -75,6 +75,6 @@ def test_keeps_its_own_copy():
 
 def test_tiles_of_one_row_count_once(monkeypatch):
     case = people(8, 1, 4)
-    monkeypatch.setitem(blocks.BLOCK, "cpu", 1)  # Such a tile is contiguous even when transposed.
+    monkeypatch.setitem(memory.BLOCK, "cpu", 1)  # Such a tile is contiguous even when transposed.
     result = PreparedGallery(case.gallery).distances(case.query)
     np.testing.assert_allclose(result, soft_oracles.prepared(*case.pair), atol=1e-4)

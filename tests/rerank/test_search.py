@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from vireid._cosine import dot
-from vireid.rerank._core.search import MOST_SORTED, top
+from vireid._utils.precision import dot
+from vireid.rerank.graph.search import MOST_SORTED, top
 
 
 @pytest.mark.parametrize("most_sorted", [0, 2**21])

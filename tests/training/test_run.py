@@ -5,8 +5,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from vireid.losses import triplet_loss, wrt_loss
+from tests.models.small import as_if_trained
+from vireid.losses import TripletLoss, triplet_loss, wrt_loss
 from vireid.models import Baseline, ScRL
 from vireid.modules import AFE
 from vireid.training import Run, RunSettings, Trainer
@@ -51,7 +53,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(tmp_path, trainer, monkeypatch):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.update(version=3), "version up to 2, got 3"),
+        (lambda state: state.update(version=4), "version up to 3, got 4"),
         (lambda state: state.pop("optimizer"), "lacks.*optimizer"),
         (lambda state: state["model"].pop("afe.fuse.key.weight"), r"(?s)Missing.*afe\.fuse\.key"),
     ],
@@ -80,10 +82,53 @@ def test_numpy_numbers_are_saved_as_plain_ones(tmp_path):
     assert (Run.open(copy).epoch, Run.open(copy).settings) == (2, settings)
 
 
-def test_a_model_that_would_reload_as_another_is_refused(tmp_path):
-    model = ScRL(2, afe=partial(AFE, softmax=True))
-    with pytest.raises(ValueError, match=r"another model.*afe"):
-        Run.create(tmp_path, RunSettings([0, 1])).save(Trainer(model), 1)
+def test_a_model_that_the_settings_do_not_build_is_saved_and_opens_with_its_builder(tmp_path):
+    build = partial(ScRL, afe=partial(AFE, softmax=True))
+    model, settings = as_if_trained(build(2)), RunSettings([0, 1], image_size=(64, 32))
+    Run.create(tmp_path, settings).save(Trainer(model), 1)
+    with pytest.raises(ValueError, match=r"built differently.*--builder"):
+        Run.open(tmp_path).load_model()
+    assert Run.open(tmp_path, build).load_model().afe.fuse.softmax
+
+
+def test_a_model_reopens_as_it_was_built_whatever_the_settings_said(tmp_path):
+    Run.create(tmp_path, SETTINGS).save(Trainer(Baseline(len(SETTINGS.identities))), 1)
+    assert type(Run.open(tmp_path).load_model()) is Baseline
+
+
+def test_a_run_whose_numbers_are_scheduled_saves_and_resumes(tmp_path):
+    def make_trainer():
+        steps = 0
+
+        def counting(branches, *_):
+            nonlocal steps
+            steps += 1
+            return branches["appearance"].pooled.mean() / steps
+
+        model = Baseline(2, metric=TripletLoss(margin=0.1))
+        model.heads["appearance"].pool = nn.Sequential(model.heads["appearance"].pool, nn.Dropout())
+        return Trainer(model, extra_losses={"counting": counting})
+
+    trainer, labels = make_trainer(), torch.tensor([0, 0, 1, 1])
+    trainer.step(torch.randn(4, 3, 32, 16), labels == 0, labels)
+    trainer.model.heads["appearance"].metric.margin = 0.3
+    trainer.model.heads["appearance"].pool[1].p = 0.1
+    Run.create(tmp_path, RunSettings([0, 1], "baseline", image_size=(32, 16))).save(trainer, 1)
+    Run.open(tmp_path).restore(resumed := make_trainer())
+    torch.testing.assert_close(resumed.model.state_dict(), trainer.model.state_dict())
+
+
+def test_the_weights_are_saved_even_if_the_rest_cannot_be(tmp_path, trainer, monkeypatch):
+    trainer.optimizer.param_groups[0]["schedule"] = lambda step: step
+    with monkeypatch.context() as patch, pytest.warns(UserWarning) as caught:
+        patch.setattr(trainer.model, "embed", None)
+        Run.create(tmp_path, SETTINGS).save(trainer, 1)
+    assert len(caught) == 2
+    torch.testing.assert_close(
+        Run.open(tmp_path).load_model().state_dict(), trainer.model.state_dict()
+    )
+    with pytest.raises(ValueError, match="optimizer could not be saved"):
+        Run.open(tmp_path).restore(trainer)
 
 
 def test_a_checkpoint_that_was_touched_or_copied_back_is_still_the_run_s_own(tmp_path, trainer):
@@ -111,12 +156,11 @@ def test_the_second_of_two_writers_is_refused(tmp_path, trainer):
 )
 def test_a_run_never_reopens_with_another_loss(tmp_path, metric):
     settings, build = RunSettings([0, 1], "baseline"), partial(Baseline, metric=metric)
-    with pytest.raises(ValueError, match=r"another model.*metric"):
-        Run.create(tmp_path, settings).save(Trainer(build(2)), 1)
-    Run.create(tmp_path, settings, build).save(Trainer(build(2)), 1)
-    assert Run.open(tmp_path, build).load_model().heads["appearance"].metric
+    Run.create(tmp_path, settings).save(Trainer(build(2)), 1)
+    run = Run.open(tmp_path)
     with pytest.raises(ValueError, match="set up differently"):
-        Run.open(tmp_path, Baseline).restore(Trainer(Baseline(2)))
+        run.restore(Trainer(run.build()))
+    run.restore(Trainer(build(2)))
 
 
 def test_the_default_loss_is_the_same_as_a_function_or_a_module(tmp_path):

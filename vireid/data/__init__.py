@@ -1,7 +1,7 @@
 """Datasets: reading them from disk, checking them and feeding them to a model."""
 
-from vireid.data._tree import MissingFilesError
-from vireid.data.augmentations import (
+from vireid.data.augmentation import Augmented, augment, augment_batch, normalize
+from vireid.data.augmentation.steps import (
     channel_adaptive_grey,
     channel_exchange,
     channel_random_erasing,
@@ -9,21 +9,18 @@ from vireid.data.augmentations import (
     random_channel_copy,
     random_erasing,
 )
-from vireid.data.batch import Batch
-from vireid.data.benchmarks import read_llcm, read_regdb, read_sysu, read_vcm
-from vireid.data.check import DatasetReport, check_dataset
-from vireid.data.dataset import Dataset
-from vireid.data.image_dataset import ImageDataset
+from vireid.data.datasets import READERS, read_dataset
+from vireid.data.datasets.benchmarks import read_llcm, read_regdb, read_sysu, read_vcm
+from vireid.data.datasets.check import DatasetReport, check_dataset
+from vireid.data.datasets.own import read_csv, read_folder
+from vireid.data.datasets.records import Dataset, Record
+from vireid.data.datasets.synthetic import synthetic_dataset
+from vireid.data.datasets.tree import MissingFilesError
 from vireid.data.images import load_image
-from vireid.data.loader import Loader
-from vireid.data.own import read_csv, read_folder
-from vireid.data.readers import READERS, read_dataset
-from vireid.data.records import Record
-from vireid.data.sampler import IdentitySampler
-from vireid.data.segmentation import ShapeMaps, make_shapes
-from vireid.data.shapes import load_shape
-from vireid.data.synthetic import synthetic_dataset
-from vireid.data.transforms import Augmented, augment, augment_batch, normalize
+from vireid.data.images.maps import load_shape
+from vireid.data.loading import Batch, ImageDataset, Loader
+from vireid.data.loading.sampler import IdentitySampler
+from vireid.data.shapes import ShapeMaps, make_shapes
 
 __all__ = [
     "READERS",

@@ -1,12 +1,10 @@
 """Scoring a set of features under a protocol, with and without re-ranking."""
 
-from vireid.evaluation._choose import choose_protocol
-from vireid.evaluation._report import Report
-from vireid.evaluation._report_files import load_report, load_reports, save_reports
-from vireid.evaluation._score import score
-from vireid.evaluation._summary import Spread, Summary, summarize
-from vireid.evaluation._table import ResultsTable
-from vireid.evaluation._tabulate import results_table
+from vireid.evaluation.report import Report, load_report, load_reports, save_reports
+from vireid.evaluation.summary import Spread, Summary, summarize
+from vireid.evaluation.table import ResultsTable, results_table
+from vireid.evaluation.trials import score
+from vireid.protocols import choose_protocol
 
 __all__ = [
     "Report",

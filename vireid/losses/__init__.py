@@ -5,9 +5,13 @@ scalar with finite gradients for any batch layout. Labels in float32 or a narrow
 refused, since those types round large identities together.
 """
 
-from vireid.losses.hetero_centre import HeteroCentreTripletLoss, hetero_centre_triplet_loss
 from vireid.losses.sfp import sfp_feature_loss, sfp_prototype_loss
-from vireid.losses.triplet import TripletLoss, triplet_loss
+from vireid.losses.triplet import (
+    HeteroCentreTripletLoss,
+    TripletLoss,
+    hetero_centre_triplet_loss,
+    triplet_loss,
+)
 from vireid.losses.wrt import WRTLoss, wrt_loss
 
 __all__ = [

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vireid._autocast import autocast_off
-from vireid.losses._pairs import class_numbers, full_precision
+from vireid._utils.precision import autocast_off
+from vireid.losses.pairs import class_numbers, full_precision
 
 
 def sfp_feature_loss(student: Tensor, teacher: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vireid._checks import check_choice
-from vireid.losses._pairs import Pairs, batch_pairs
+from vireid._utils import check_choice
+from vireid.losses.pairs import Pairs, batch_pairs
 
 Form = Literal["paper", "agw", "caj"]
 FORMS = ("paper", "agw", "caj")

@@ -1,14 +1,13 @@
 """Checkpoints from the AGW and CAJ code base."""
 
 import re
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from vireid._files import StrPath
+from vireid._utils.files import StrPath
 from vireid.models.baseline import Baseline
-from vireid.models.weights import load_strictly, read_weights, state_in
+from vireid.models.weights import load_strictly, read_state
 
 AGW_SIZE = (288, 144)
 
@@ -16,13 +15,8 @@ AGW_SIZE = (288, 144)
 UNUSED = re.compile(r"(visible_module\.visible|thermal_module\.thermal)\.(layer|fc)|"
                     r"base_resnet\.base\.(conv1|bn1|fc)")  # fmt: skip
 NON_LOCAL_LAYERS = {"theta": "query", "phi": "key", "g.0": "value", "W.0": "project", "W.1": "norm"}
-NON_LOCAL_BLOCKS = {
-    "NL_2.0": (2, 2),
-    "NL_2.1": (2, 3),
-    "NL_3.0": (3, 3),
-    "NL_3.1": (3, 4),
-    "NL_3.2": (3, 5),
-}
+# The blocks of each stage that a non-local block follows.
+NON_LOCAL_AFTER = {2: (2, 3), 3: (3, 4, 5)}
 
 
 def load_agw(path: StrPath, *, gem: bool | None = None) -> Baseline:
@@ -44,16 +38,11 @@ def load_agw(path: StrPath, *, gem: bool | None = None) -> Baseline:
         Traceback (most recent call last):
         FileNotFoundError: [Errno 2] expected a file of weights, found none: 'sysu_agw_best.t'
     """
-    return agw_model(agw_state(read_weights(path), path), path, gem)
+    return agw_model(agw_state(read_state(path), path), path, gem)
 
 
-def is_agw(checkpoint: dict[str, Any]) -> bool:
-    return any(key.startswith("visible_module.") for key in state_in(checkpoint))
-
-
-def agw_state(checkpoint: dict[str, Any], path: StrPath) -> dict[str, Tensor]:
+def agw_state(theirs: dict[str, Tensor], path: StrPath) -> dict[str, Tensor]:
     """Their weights under our names."""
-    theirs = state_in(checkpoint)
     if "classifier.weight" not in theirs:
         raise ValueError(f"{path}: expected an AGW or CAJ checkpoint, got keys {list(theirs)[:5]}")
     prefixes = _prefixes(non_local=any(key.startswith("NL_") for key in theirs))
@@ -83,8 +72,9 @@ def _prefixes(non_local: bool) -> dict[str, str]:
         "classifier": "heads.appearance.classifier",
     }
     prefixes |= {f"base_resnet.base.layer{n}": f"appearance.stages.{n - 1}" for n in (1, 2, 3, 4)}
-    for name, (stage, block) in NON_LOCAL_BLOCKS.items() if non_local else ():
-        ours = f"appearance.stages.{stage - 1}.{block}"
-        prefixes[f"base_resnet.base.layer{stage}.{block}"] = f"{ours}.0"
-        prefixes |= {f"{name}.{old}": f"{ours}.1.{new}" for old, new in NON_LOCAL_LAYERS.items()}
+    for stage, blocks in NON_LOCAL_AFTER.items() if non_local else ():
+        for number, block in enumerate(blocks):
+            theirs, ours = f"NL_{stage}.{number}", f"appearance.stages.{stage - 1}.{block}"
+            prefixes[f"base_resnet.base.layer{stage}.{block}"] = f"{ours}.0"
+            prefixes |= {f"{theirs}.{a}": f"{ours}.1.{b}" for a, b in NON_LOCAL_LAYERS.items()}
     return prefixes

@@ -2,13 +2,13 @@
 
 from torch import Tensor, nn
 
-from vireid._files import StrPath
+from vireid._utils.arrays import as_map
+from vireid._utils.files import StrPath
 from vireid.losses import triplet_loss, wrt_loss
-from vireid.models._resnet import Stream
-from vireid.models._streams import AnyBackbone, make_streams
-from vireid.models.model import Head, MetricLoss, ReIDModel, beside
+from vireid.models.backbones import AnyBackbone, make_streams
+from vireid.models.backbones.resnet import Stream
+from vireid.models.model import Head, MetricLoss, ReIDModel, match_device_and_type
 from vireid.modules import CrossAttention, GeM
-from vireid.modules._layout import as_map
 
 
 class AveragePool(nn.Module):
@@ -26,15 +26,6 @@ class NonLocal(CrossAttention):
 
     def forward(self, maps: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(maps, maps, maps)
-
-
-def _add_non_local(stream: nn.Module) -> None:
-    if not isinstance(stream, Stream):
-        raise ValueError("AGW's non-local blocks need a torchvision ResNet as the backbone")
-    for index, count in (1, 2), (2, 3):
-        stage = stream.stages[index]
-        for name, block in list(stage.named_children())[-count:]:
-            setattr(stage, name, nn.Sequential(block, NonLocal(stream.channels[index])))
 
 
 class Baseline(ReIDModel):
@@ -75,11 +66,18 @@ class Baseline(ReIDModel):
     ) -> None:
         super().__init__()
         self.appearance, self.taps, _ = make_streams(backbone, weights, image_size, True)
-        if non_local:
-            _add_non_local(self.appearance)
+        if non_local and not isinstance(self.appearance, Stream):
+            raise ValueError("AGW's non-local blocks need a torchvision ResNet as the backbone")
+        for index, count in ((1, 2), (2, 3)) if non_local else ():
+            stage, width = self.appearance.stages[index], self.appearance.channels[index]
+            for name, block in list(stage.named_children())[-count:]:
+                setattr(stage, name, nn.Sequential(block, NonLocal(width)))
         head = Head(GeM() if gem else AveragePool(), self.taps.widths[-1], num_classes, metric)
         self.heads = nn.ModuleDict({"appearance": head})
-        beside(self.appearance, self)
+        match_device_and_type(self, self.appearance)
+        if type(self) is Baseline and isinstance(backbone, str) and gem:
+            name = "agw" if non_local else "baseline"
+            self.architecture = {"model": name, "backbone": backbone, "ablation": None}
 
     def maps(
         self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
@@ -114,6 +112,8 @@ class CRI(ReIDModel):
         self.appearance, self.taps, _ = make_streams(backbone, weights, image_size, False)
         head = Head(AveragePool(), self.taps.widths[-1], num_classes, metric)
         self.heads = nn.ModuleDict({"appearance": head})
-        beside(self.appearance, self)
+        match_device_and_type(self, self.appearance)
+        if type(self) is CRI and isinstance(backbone, str):
+            self.architecture = {"model": "cri", "backbone": backbone, "ablation": None}
 
     maps = Baseline.maps

@@ -1,17 +1,17 @@
 """What the models have in common: heads on named maps, their losses and the embedding."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vireid._arrays import check_infrared
-from vireid._checks import check_choice, check_count, check_type
-from vireid.losses._pairs import class_numbers
+from vireid._utils import check_choice, check_count, check_type
+from vireid._utils.arrays import check_infrared
+from vireid._utils.layers import evaluating
+from vireid.losses.pairs import class_numbers
 from vireid.modules import BNNeck
 
 Gather = Callable[[Tensor], Tensor]
@@ -60,7 +60,8 @@ class Head(nn.Module):
         if metric is not None and not callable(metric):
             raise TypeError(f"metric must be a loss function such as wrt_loss, got {metric!r}")
         self.pool, self.neck, self.metric = pool, BNNeck(channels), metric
-        self.asks_modality = metric is not None and _asks_modality(metric)
+        function: Any = getattr(metric, "forward", metric)
+        self.asks_modality = bool(metric) and "infrared" in inspect.signature(function).parameters
         self.classifier = None
         if num_classes is not None:
             check_count("num_classes", num_classes)
@@ -78,11 +79,6 @@ class Head(nn.Module):
         return Branch(pooled, normalized, logits)
 
 
-def _asks_modality(metric: MetricLoss) -> bool:
-    function = metric.forward if isinstance(metric, nn.Module) else metric
-    return "infrared" in inspect.signature(function).parameters
-
-
 class ReIDModel(nn.Module):
     """The interface of every model here. A subclass supplies :meth:`maps`, heads and parts.
 
@@ -94,6 +90,9 @@ class ReIDModel(nn.Module):
         heads: A :class:`Head` for each branch, under any name. ``"shape"`` is the one that needs
             shape images.
         parts: The branches that make up the embedding.
+        architecture: How it was built, as the ``model``, ``backbone`` and ``ablation`` of
+            :class:`~vireid.training.RunSettings`. None if no such names describe it, and a stored
+            copy then needs its builder.
 
     Example:
         >>> import torch
@@ -115,6 +114,7 @@ class ReIDModel(nn.Module):
 
     heads: nn.ModuleDict
     parts: tuple[str, ...]
+    architecture: dict[str, Any] | None = None
 
     def maps(
         self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
@@ -192,10 +192,8 @@ class ReIDModel(nn.Module):
             head: Any = self.heads[name]
             labels = class_numbers(labels, branch.pooled.shape[0])
             if branch.logits is not None:
-                logits = branch.logits.float()
-                terms[f"{name}_id"] = F.cross_entropy(
-                    logits, labels, label_smoothing=label_smoothing
-                )
+                logits, smoothing = branch.logits.float(), label_smoothing
+                terms[f"{name}_id"] = F.cross_entropy(logits, labels, label_smoothing=smoothing)
             if head.metric is not None:
                 if head.asks_modality and infrared is None:
                     raise ValueError("the metric loss asks for the modality: pass infrared too")
@@ -212,10 +210,10 @@ class ReIDModel(nn.Module):
         with evaluating(self):
             self.check_inputs(images, infrared, None)
             weight = next(self.parameters(), images)
-            return join(self(images.to(weight.dtype), infrared), self.parts)
+            return join_parts(self(images.to(weight.dtype), infrared), self.parts)
 
 
-def join(branches: dict[str, Branch], parts: Sequence[str]) -> Tensor:
+def join_parts(branches: dict[str, Branch], parts: Sequence[str]) -> Tensor:
     """The embedding that the named branches make."""
     for part in parts:
         check_choice("each part", part, branches)
@@ -223,24 +221,9 @@ def join(branches: dict[str, Branch], parts: Sequence[str]) -> Tensor:
     return F.normalize(torch.cat(vectors, dim=1))
 
 
-def beside(network: nn.Module, model: nn.Module) -> None:
+def match_device_and_type(model: nn.Module, network: nn.Module) -> None:
     """Give the layers that a model added to a network the network's device and type."""
     weight = next(network.parameters())
     for layer in model.children():
         if layer is not network:
             layer.to(weight.device, weight.dtype)
-
-
-@contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """Evaluation mode, after which each layer gets its own mode back."""
-    modes = {module: module.training for module in network.modules()}
-    if any(modes.values()):
-        network.eval()
-    try:
-        yield
-    finally:
-        # Through train(), where a layer may drop a cache or unmerge weights. Parents come first.
-        for module, training in modes.items():
-            if module.training != training:
-                module.train(training)

@@ -1,14 +1,18 @@
-"""Shape-centred representation learning."""
+"""Shape-centred representation learning, and its paper's ablations."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from vireid._files import StrPath
+from vireid._utils.files import StrPath
 from vireid.losses import sfp_feature_loss, sfp_prototype_loss, wrt_loss
-from vireid.models._streams import AnyBackbone, make_streams
-from vireid.models.model import Branch, Head, MetricLoss, ReIDModel, beside
+from vireid.models.backbones import AnyBackbone, make_streams
+from vireid.models.backbones.own import Backbone
+from vireid.models.backbones.taps import Taps
+from vireid.models.model import Branch, Head, MetricLoss, ReIDModel, match_device_and_type
 from vireid.modules import AFE, ISR, SFP, GeM
 
 BlockFactory = Callable[[int], nn.Module]
@@ -75,7 +79,12 @@ class ScRL(ReIDModel):
             self.heads["fused"] = Head(GeM(), width, num_classes, metric if fused_metric else None)
         self.heads["shape"] = Head(GeM(), width, num_classes, metric)
         self.heads["student"] = Head(GeM(), width)  # It borrows the shape classifier.
-        beside(self.appearance, self)
+        match_device_and_type(self, self.appearance)
+        usual = {"isr": ISR, "afe": AFE, "fused_metric": True}
+        given = {"isr": isr, "afe": afe, "fused_metric": fused_metric}
+        for ablation, changes in [(None, {}), *ABLATIONS.items()]:
+            if type(self) is ScRL and isinstance(backbone, str) and given == usual | changes:
+                self.architecture = {"model": "scrl", "backbone": backbone, "ablation": ablation}
 
     def maps(
         self, images: Tensor, infrared: Tensor, shapes: Tensor | None = None
@@ -107,3 +116,91 @@ class ScRL(ReIDModel):
         terms["sfp_feature"] = sfp_feature_loss(student.pooled, branches["shape"].pooled)
         terms["sfp_prototype"] = sfp_prototype_loss(student.normalized, prototypes, labels)
         return terms
+
+
+class ShapeGuided(ScRL):
+    """ISR, SFP and AFE added to any network: ``ScRL(num_classes, Backbone(network, ...))``.
+
+    Args:
+        network: The network. A copy of it becomes the shape stream.
+        num_classes: Training identities.
+        isr_after: Early layers, named as in ``network.named_modules()``, that ISR follows.
+        last_stage: The layer that SFP copies and AFE follows.
+        example: A batch of images.
+        metric: As for :class:`ScRL`.
+        isr: Likewise.
+        afe: Likewise.
+        **options: ``layout``, ``call``, ``mean`` and ``deviation``, as for :class:`Backbone`.
+
+    Example:
+        >>> import torch, torchvision
+        >>> network, images = torchvision.models.resnet18().eval(), torch.randn(2, 3, 64, 32)
+        >>> model = ShapeGuided(
+        ...     network, 10, isr_after=["layer1", "layer2"], last_stage="layer4", example=images
+        ... )
+        >>> model.network_output(images).equal(network(images))
+        True
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        num_classes: int,
+        *,
+        isr_after: Sequence[str],
+        last_stage: str | Sequence[str],
+        example: Tensor,
+        metric: MetricLoss = wrt_loss,
+        isr: BlockFactory | None = ISR,
+        afe: BlockFactory | None = AFE,
+        **options: Any,
+    ) -> None:
+        layers = {"isr_after": isr_after, "last_stage": last_stage, "example": example}
+        backbone = Backbone(network, **layers, **options)  # type: ignore[arg-type]
+        super().__init__(num_classes, backbone, metric=metric, isr=isr, afe=afe)
+
+    def network_output(self, images: Tensor, infrared: Tensor | None = None) -> Any:
+        """The network's own output with AFE in place, which is unchanged until training starts.
+
+        A network that takes the modality needs ``infrared``, and gives its visible images first.
+        """
+        assert isinstance(self.taps, Taps)
+        if infrared is None and self.taps.call is not None:
+            raise ValueError("this network takes the modality, so infrared must be given")
+        infrared = images.new_zeros(len(images), dtype=torch.bool) if infrared is None else infrared
+        enhanced = self.maps(images, infrared)["appearance"]
+        return self.taps.with_last_replaced(self.appearance, images, infrared, enhanced)
+
+
+class AppearanceInPlace(nn.Module):
+    """Table 6, settings 1 and 2: the infrared appearance map replaces or joins the shape map."""
+
+    def __init__(self, channels: int, *, keep_shape: bool) -> None:
+        super().__init__()
+        self.keep_shape = keep_shape
+
+    def forward(self, shape_map: Tensor, appearance_map: Tensor, infrared: Tensor) -> Tensor:
+        restored = shape_map + appearance_map if self.keep_shape else appearance_map
+        return torch.where(infrared.view(-1, *[1] * (restored.ndim - 1)), restored, shape_map)
+
+
+class ShapeQueryISR(ISR):
+    """Table 6, setting 3: the shape map alone is the query."""
+
+    def forward(
+        self, shape_map: Tensor, appearance_map: Tensor, infrared: Tensor | None = None
+    ) -> Tensor:
+        return self.attention(shape_map, appearance_map, shape_map, infrared)
+
+
+#: Keywords for :class:`ScRL`, by name: ``ScRL(395, **ABLATIONS["sfp-isr"])``.
+ABLATIONS: dict[str, dict[str, Any]] = {
+    "sfp": {"isr": None, "afe": None},
+    "sfp-isr": {"afe": None},
+    "isr-appearance": {"isr": partial(AppearanceInPlace, keep_shape=False)},
+    "isr-sum": {"isr": partial(AppearanceInPlace, keep_shape=True)},
+    "isr-shape-query": {"isr": ShapeQueryISR},
+    "afe-no-wrt": {"fused_metric": False},
+    "afe-1-stage": {"afe": partial(AFE, stages=1)},
+    "afe-3-stages": {"afe": partial(AFE, stages=3)},
+}

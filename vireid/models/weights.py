@@ -1,12 +1,10 @@
 """Reading weights without running pickled code."""
 
-import copy
+import argparse
 import errno
 import os
 import re
-import tarfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vireid._extras import require
-from vireid._files import StrPath
+from vireid._utils import require, some
+from vireid._utils.files import StrPath
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".t", ".tar")
 WRAPPER_KEYS = ("state_dict", "model", "net")
-# How torch's load_state_dict words each fault, under the name that we give it.
-FAULTS = {
-    "Missing": r"Missing key\(s\) in state_dict: (.*)",
-    "Unexpected": r"Unexpected key\(s\) in state_dict: (.*)",
-}
-WRONG_SHAPE = r"size mismatch for (\S+): .*?Size\((\[.*?\])\).*?Size\((\[.*?\])\)"
-# AGW and CAJ save scores as NumPy values, under the module name of the NumPy that wrote them.
-NUMPY_VALUES = [
+# Other code bases save their flags, and their scores as NumPy values. Those carry the module name
+# of the NumPy that wrote them.
+HARMLESS = [
+    argparse.Namespace,
     np.ndarray,
     np.dtype,
     *(type(np.dtype(kind)) for kind in ("f4", "f8", "i4", "i8")),
@@ -71,7 +65,7 @@ def state_in(content: Mapping[str, Any], source: StrPath = "content") -> dict[st
     if not state:
         raise ValueError(
             f"{source}: expected tensors, at the top or under one of {', '.join(WRAPPER_KEYS)}; "
-            f"got {_first_few(list(map(str, content))) or 'an empty dictionary'}"
+            f"got {some(list(content), 3) or 'an empty dictionary'}"
         )
     # Only if all have it: one of a network's own layers may be called "module".
     while all(key.startswith("module.") for key in state):
@@ -95,12 +89,12 @@ def read_weights(source: StrPath) -> dict[str, Any]:
             return safetensors.load_file(path)
         # Leaving the context withdraws what it added, so leave out what the caller already allows.
         allowed = torch.serialization.get_safe_globals()
-        values: list[Any] = [value for value in NUMPY_VALUES if value not in allowed]
+        values: list[Any] = [value for value in HARMLESS if value not in allowed]
         # Given a name, torch would judge by its suffix.
         with torch.serialization.safe_globals(values), path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # The readers raise a dozen types on damaged files.
-        if _is_old_tar(path):
+        if "legacy .tar format" in str(error):
             raise ValueError(
                 f"{path} is in PyTorch's old tar format, which cannot be read without running "
                 "pickled code; for torchvision's resnet50-19c8e357.pth, the same weights are in "
@@ -123,46 +117,17 @@ def is_safetensors(path: Path) -> bool:
 
 def load_strictly(module: nn.Module, state: Mapping[str, Tensor], source: StrPath) -> None:
     """Load every weight, or say which are missing, unexpected or of the wrong shape."""
-    # Old files lack BN's step counters. A copy, unlike dict(), keeps the layers' versions.
-    complete = copy.copy(state) if isinstance(state, dict) else dict(state)
-    for key, value in module.state_dict().items():
-        if key.endswith("num_batches_tracked"):
-            complete.setdefault(key, value)
-    with must_fit(source):
-        module.load_state_dict(complete)
-
-
-@contextmanager
-def must_fit(source: StrPath) -> Iterator[None]:
-    """Name the file whose state does not load, and say why in one line."""
-    try:
-        yield
-    except RuntimeError as error:
-        # Not chained, or a traceback would list every key after all.
-        raise ValueError(f"{source} does not fit this network. {_faults(str(error))}") from None
-
-
-def _faults(message: str) -> str:
-    found = {
-        fault: re.findall(r'"(.*?)"', "".join(re.findall(pattern, message)))
-        for fault, pattern in FAULTS.items()
-    }
-    found["Of the wrong shape"] = [
-        f"{key} is {theirs}, not {ours}" for key, theirs, ours in re.findall(WRONG_SHAPE, message)
+    own = {key: one.shape for key, one in module.state_dict().items() if isinstance(one, Tensor)}
+    misshapen = [
+        f"{key} is {list(state[key].shape)}, not {list(shape)}"
+        for key, shape in own.items()
+        if key in state and state[key].shape != shape
     ]
-    faults = [f"{name} ({len(keys)}): {_first_few(keys)}" for name, keys in found.items() if keys]
-    return "; ".join(faults) or _clipped(message, 240)
-
-
-def _first_few(names: list[str]) -> str:
-    """Up to three, and fewer if they are long."""
-    shown = next((names[:n] for n in (3, 2) if len("".join(names[:n])) <= 100), names[:1])
-    return _clipped(", ".join(shown), 120) + (", ..." if len(names) > len(shown) else "")
-
-
-def _clipped(text: str, length: int) -> str:
-    line = " ".join(text.split())
-    return line if len(line) <= length else f"{line[:length]}..."
+    missing, unexpected = ([], []) if misshapen else module.load_state_dict(state, strict=False)
+    missing = [key for key in missing if not key.endswith("num_batches_tracked")]  # Old files.
+    found = {"Missing": missing, "Unexpected": unexpected, "Of the wrong shape": misshapen}
+    if faults := [f"{fault}: {some(keys, 3)}" for fault, keys in found.items() if keys]:
+        raise ValueError(f"{source} does not fit this network. {'; '.join(faults)}")
 
 
 def _holds_tensors(content: Mapping[str, Any]) -> bool:
@@ -182,9 +147,3 @@ def _download(repository: str) -> Path:
             f"Hugging Face name ({type(error).__name__}); check the name and the connection, or "
             "give a file of weights"
         ) from error
-
-
-def _is_old_tar(path: Path) -> bool:
-    with suppress(tarfile.TarError, OSError), tarfile.open(path, "r:") as archive:
-        return any(member.name in ("sys_info", "storages") for member in archive)
-    return False

@@ -6,9 +6,9 @@ never values, so they compile whole and never wait on the device.
 
 from vireid.modules.afe import AFE, AFEOutput
 from vireid.modules.attention import CrossAttention
-from vireid.modules.bnneck import BNNeck
 from vireid.modules.gem import GeM
 from vireid.modules.isr import ISR
+from vireid.modules.norms import BNNeck
 from vireid.modules.sfp import SFP
 
 __all__ = ["AFE", "ISR", "SFP", "AFEOutput", "BNNeck", "CrossAttention", "GeM"]

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from vireid._checks import check_count
-from vireid.modules._layout import like, paired_maps
-from vireid.modules.attention import CrossAttention, NormLayer
+from vireid._utils import check_count
+from vireid.modules.attention import CrossAttention, NormLayer, paired_maps, shaped_like
 
 
 class AFEOutput(NamedTuple):
@@ -84,4 +83,4 @@ class AFE(nn.Module):
         query = fused = shape if self.fuse is None else self.fuse(shape, appearance, shape)
         for attention in self.enhance:
             query = attention(query, appearance, appearance)
-        return AFEOutput(like(query, appearance_map), like(fused, shape_map))
+        return AFEOutput(shaped_like(query, appearance_map), shaped_like(fused, shape_map))

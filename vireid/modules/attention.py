@@ -8,11 +8,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from vireid._arrays import check_infrared
-from vireid._autocast import autocast_off
-from vireid._checks import check_count
-from vireid.modules._layout import as_map, like
-from vireid.modules._rows import RowBatchNorm2d, normalise_rows
+from vireid._utils import check_count
+from vireid._utils.arrays import as_map, check_infrared
+from vireid._utils.precision import autocast_off
+from vireid.modules.norms import RowBatchNorm2d, normalise_rows
 
 NormLayer = Callable[[int], nn.Module]
 
@@ -96,9 +95,9 @@ class CrossAttention(nn.Module):
         with autocast_off(q) if q.dtype == torch.float16 else nullcontext():
             update = self.project(attended.to(self.project.weight.dtype))
             if infrared is None:
-                return residual + like(self.norm(update).to(q.dtype), residual)
+                return residual + shaped_like(self.norm(update).to(q.dtype), residual)
             update = normalise_rows(self.norm, update, infrared).to(q.dtype)
-        return like(
+        return shaped_like(
             torch.addcmul(base, update, infrared[:, None, None, None].to(q.dtype)), residual
         )
 
@@ -119,3 +118,22 @@ class CrossAttention(nn.Module):
             else:
                 attended = q.to(dtype) @ (k.to(dtype).mT @ v.to(dtype) / k.shape[2])
         return rearrange(attended, "b 1 (h w) d -> b d h w", h=height)
+
+
+def shaped_like(maps: Tensor, original: Tensor) -> Tensor:
+    """Undo :func:`as_map`."""
+    return maps.squeeze(-1).mT if original.ndim == 3 else maps
+
+
+def paired_maps(
+    shape: Tensor, appearance: Tensor, channels: int, appearance_channels: int
+) -> tuple[Tensor, Tensor]:
+    """Both inputs as maps, which must cover the same images and positions."""
+    first = as_map("shape_map", shape, channels)
+    second = as_map("appearance_map", appearance, appearance_channels)
+    if first.shape[0] != second.shape[0] or first.shape[2:] != second.shape[2:]:
+        raise ValueError(
+            "shape_map and appearance_map must have the same batch size and positions, "
+            f"got {tuple(shape.shape)} and {tuple(appearance.shape)}"
+        )
+    return first, second

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from vireid.modules._layout import as_map
+from vireid._utils.arrays import as_map
 
 
 class GeM(nn.Module):

@@ -2,8 +2,7 @@
 
 from torch import Tensor, nn
 
-from vireid.modules._layout import like, paired_maps
-from vireid.modules.attention import CrossAttention, NormLayer
+from vireid.modules.attention import CrossAttention, NormLayer, paired_maps, shaped_like
 
 
 class ISR(nn.Module):
@@ -74,4 +73,4 @@ class ISR(nn.Module):
         """
         shape, appearance = paired_maps(shape_map, appearance_map, *self.channels)
         query = shape + self.align(appearance)
-        return like(self.attention(query, appearance, shape, infrared), shape_map)
+        return shaped_like(self.attention(query, appearance, shape, infrared), shape_map)

@@ -1,11 +1,12 @@
 """Shape feature propagation."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from torch import nn
 
-from vireid._checks import check_type
-from vireid._copy import copy_of
+from vireid._utils import check_type
+from vireid._utils.layers import copy_of, is_hooked, own_weights_only
 
 
 class SFP(nn.Module):
@@ -32,7 +33,9 @@ class SFP(nn.Module):
         super().__init__()
         check_type("stage", stage, nn.Module)
         self.stage = copy_of(stage).requires_grad_()
+        self._came_with_hooks = is_hooked(*stage.modules())
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         """Map the stage's inputs to the student's shape map, shaped like the stage's output."""
-        return self.stage(*inputs, **keywords)
+        with own_weights_only(self) if self._came_with_hooks else nullcontext():
+            return self.stage(*inputs, **keywords)

@@ -3,12 +3,11 @@
 They need the ``plot`` extra. None uses pyplot, so they work without a display and keep no state.
 Given ``ax``, a function draws there and returns the figure that holds it.
 
-That figure's ``savefig`` embeds TrueType fonts in PDF and EPS, where matplotlib's default is the
-Type 3 that publishers refuse. ``PdfPages`` and ``canvas.print_figure`` keep the default.
+A new figure's ``savefig`` embeds TrueType fonts in PDF and EPS, where matplotlib's default is the
+Type 3 that publishers refuse. Your own figures, and ``PdfPages``, follow your ``rcParams``.
 """
 
-from vireid.plots._charts import plot_cmc, plot_distances
+from vireid.plots._charts import plot_cmc, plot_distances, plot_tsne
 from vireid.plots._pictures import plot_activations, plot_ranking
-from vireid.plots._tsne import plot_tsne
 
 __all__ = ["plot_activations", "plot_cmc", "plot_distances", "plot_ranking", "plot_tsne"]

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from vireid.rerank._core.search import TopK
-from vireid.rerank._peers import aim, alpha_qe, camera_gnn, ecn, gcr, gnn
-from vireid.rerank._prepared import PreparedGallery
-from vireid.rerank._reciprocal import ca_jaccard, k_reciprocal
-from vireid.rerank._settings import HHCRSettings
+from vireid.rerank._arguments import HHCRSettings
+from vireid.rerank.graph.search import TopK
 from vireid.rerank.hhcr import HHCRTrial, hhcr, hhcr_topk, hhcr_trials
+from vireid.rerank.peers import aim, alpha_qe, camera_gnn, ecn, gcr, gnn
+from vireid.rerank.prepared import PreparedGallery
+from vireid.rerank.reciprocal import ca_jaccard, k_reciprocal
 
 #: The re-rankers by name, for command lines.
 RERANKERS: dict[str, Callable[..., Any]] = {

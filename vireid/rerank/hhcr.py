@@ -4,15 +4,18 @@ from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
 
-from vireid._arrays import Array, as_matrix, same_kind, unit_rows
-from vireid.rerank._adaptive import Adaptive
-from vireid.rerank._core.search import Tile, TopK, best_of
-from vireid.rerank._core.tiles import distances
-from vireid.rerank._inputs import check_counts, check_result_fits, matching_rows, pool_cameras
-from vireid.rerank._published import Published
-from vireid.rerank._settings import HHCRSettings
-
-__all__ = ["HHCRTrial", "hhcr", "hhcr_topk", "hhcr_trials"]
+from vireid._utils.arrays import Array, as_matrix, same_kind, unit_rows
+from vireid.rerank._arguments import (
+    HHCRSettings,
+    check_counts,
+    check_result_fits,
+    matching_rows,
+    pool_cameras,
+)
+from vireid.rerank.adaptive import Adaptive
+from vireid.rerank.graph import as_distances
+from vireid.rerank.graph.search import Tile, TopK, best_of
+from vireid.rerank.published import Published
 
 
 class HHCRTrial(NamedTuple):
@@ -124,19 +127,12 @@ def hhcr_trials(
     queries = _Queries(query, query_cameras, gallery_cameras, options)
     if gallery_cameras is None:
         return map(queries.trial, galleries, repeat(None))
-    return (queries.trial(*pair) for pair in _paired(galleries, list(gallery_cameras)))
-
-
-def _paired(galleries: Iterable[Array], cameras: list[Any]) -> Iterator[tuple[Array, Any]]:
-    count = 0
-    for count, gallery in enumerate(galleries, 1):
-        if count > len(cameras) or cameras[count - 1] is None:
-            raise ValueError(f"gallery_cameras must hold one array per gallery; {count} has none")
-        yield gallery, cameras[count - 1]
-    if count < len(cameras):
+    galleries, cameras = list(galleries), [one for one in gallery_cameras if one is not None]
+    if len(cameras) != len(galleries):
         raise ValueError(
-            f"gallery_cameras must hold one array per gallery, {count}, got {len(cameras)}"
+            f"gallery_cameras must hold one array per gallery, {len(galleries)}, got {len(cameras)}"
         )
+    return map(queries.trial, galleries, cameras)
 
 
 class _Queries:
@@ -163,7 +159,7 @@ class _Queries:
         items = as_matrix("gallery", gallery)
         check_result_fits(len(self.features), len(items), self.features.device)
         tiles, settings = self.similarities(gallery, cameras)
-        return HHCRTrial(same_kind(distances(tiles, self.features, items), self.given), settings)
+        return HHCRTrial(same_kind(as_distances(tiles, self.features, items), self.given), settings)
 
     def similarities(self, gallery: Array, cameras: Any) -> tuple[Iterator[Tile], HHCRSettings]:
         items = matching_rows("gallery", gallery, "query", self.features)

@@ -1,25 +1,31 @@
 """The gallery."""
 
-import glob
 import hashlib
 from collections.abc import Sized
 from pathlib import Path
 from typing import Any, Literal
 
+import filelock
 import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._arrays import Array, as_labels, unit_rows
-from vireid._checks import check_choice, check_count, check_type
-from vireid._files import StrPath, stamp_of
-from vireid._labels import check_same_kind
+from vireid._utils import check_choice, check_count, check_type
+from vireid._utils.arrays import Array, unit_rows
+from vireid._utils.files import StrPath, remove_drafts, stamp_of
+from vireid._utils.labels import as_labels, check_same_kind
 from vireid.features import FeatureSet, load_features
 from vireid.rerank import PreparedGallery
-from vireid.search._duplicates import duplicates, outdated, sketches
-from vireid.search._items import Items, Paths, own_unit_rows
-from vireid.search._matching import Match, Matcher, by_track
-from vireid.search._threshold import ANY, Calibration, calibrate, modalities_of
+from vireid.search._items import Items, Labels, Paths, absolute, keys_of, own_unit_rows
+from vireid.search._matching import (
+    ANY,
+    Calibration,
+    Match,
+    Matcher,
+    by_track,
+    calibrate,
+    modalities_of,
+)
 
 MOST_RERANKED = 200_000  # Preparing compares every pair of items.
 
@@ -58,7 +64,6 @@ class Gallery:
         self._thresholds: dict[str, dict[str, float]] | None = None
         self._prepared: PreparedGallery | None = None
         self._stamps: dict[Path, Any] = {}
-        self._test_set: Path | None = None
 
     def __len__(self) -> int:
         return len(self._items)
@@ -67,8 +72,8 @@ class Gallery:
         """Copy items in. If it fails, nothing is added.
 
         A picture that is already there under the same name, or under none, is not added again, but
-        gets the name. Items need no identities or paths; cameras and modalities must be given for
-        all items or for none.
+        gets the name and is found by either path. Paths are kept as absolute ones. Items need no
+        identities or paths; cameras and modalities must be given for all items or for none.
         """
         self._enrol(feature_set, sync=False)
 
@@ -112,6 +117,9 @@ class Gallery:
         chosen, label = self._select(None, paths, rows, False), as_labels("identity", [identity], 1)
         if self._items["identities"] is not None:
             check_same_kind("the gallery's identities and this", self._items["identities"], label)
+        # The next sync must still know these items by the name that it gave them.
+        for row in np.flatnonzero(chosen & self._items["synced"] & ~self._items["unnamed"]):
+            self._items.aliases_of(row).setdefault("name", self._items["identities"][row].item())
         self._items.set("identities", np.flatnonzero(chosen), label)
         self._items["unnamed"][chosen] = False
         self._changed()
@@ -205,69 +213,90 @@ class Gallery:
         """A copy of the items, with features of unit length."""
         return self._view()[np.arange(len(self))]
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write the gallery as a :doc:`feature file </formats>`, atomically.
 
+        Args:
+            path: A new file, or one that this gallery has loaded or saved.
+            overwrite: Replace whatever is there.
+
         Raises:
-            FileExistsError: If another has written the file since this gallery read or wrote it,
-                whose additions would be lost and whose removals undone. Also if it is the test set
-                that this gallery was loaded from.
+            FileExistsError: If the file holds anything but what this gallery last read or wrote.
+                Another's additions would be lost, and their removals undone.
         """
-        if (file := Path(path).resolve()) == self._test_set:
-            raise FileExistsError(f"{path} holds a test set, whose protocol a gallery would lose")
-        if stamp_of(file) not in (self._stamps.get(file, stamp_of(file)), None):
-            raise FileExistsError(f"{path} has changed since this gallery had it: load it again")
-        # A draft that a killed process left would still hold people who have been removed since.
-        for draft in file.parent.glob(f".{glob.escape(file.name)}.*.partial"):
-            draft.unlink()
-        settings = {"thresholds": self._thresholds, "thresholds_for": self._checksum()}
-        self._view(None if self._thresholds is None else settings).save(path)
-        self._stamps[file] = stamp_of(file)
+        file, items = Path(path).resolve(), self._items
+        if len(self) and file.parent != items.home:
+            items.set("paths", slice(len(self)), absolute(items["paths"], items.home))
+        known: Any = {"thresholds": self._thresholds, "aliases": items.aliases() or None}
+        settings = {name: value for name, value in known.items() if value is not None}
+        settings |= {"thresholds_for": self._checksum()} if settings else {}
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(file.with_name(f".{file.name}.lock"), mode=0o666):
+            if not overwrite and stamp_of(file) not in (self._stamps.get(file), None):
+                raise FileExistsError(
+                    f"{path} holds a test set, or a gallery that this one has not seen: "
+                    "load it again, name another file, or set overwrite"
+                )
+            remove_drafts(file)  # They would still hold people who have been removed since.
+            self._view(settings or None).save(path)
+            self._stamps[file] = stamp_of(file)
 
     @classmethod
     def load(cls, path: StrPath, *, device: torch.device | str | None = None) -> "Gallery":
         """Open a saved gallery, or any other feature file as one, with every row that it has."""
         file, stamp, stored = Path(path).resolve(), stamp_of(Path(path)), load_features(path)
         gallery, settings = cls(stored.model, device=device), stored.settings or {}
-        gallery._stamps[file] = stamp
-        if stored.dataset is not None or stored.is_query is not None:
-            gallery._test_set = file
+        gallery._items.home = file.parent
+        if stored.dataset is None and stored.is_query is None:  # Never save over a test set.
+            gallery._stamps[file] = stamp
         if len(stored):
             gallery._items.append(*gallery._incoming(stored, may_take=True))
+        is_current = settings.get("thresholds_for") == gallery._checksum()
         if "thresholds" in settings:
-            is_current = settings.get("thresholds_for") == gallery._checksum()
             gallery._thresholds = settings["thresholds"] if is_current else {}
+        for row, aliases in settings.get("aliases", {}).items() if is_current else ():
+            gallery._items.aliases_of(int(row)).update(aliases)
         return gallery
 
-    def _enrol(self, items: FeatureSet, sync: bool) -> None:
-        check_type("feature_set", items, FeatureSet)
-        self._check_model("feature_set", items)
-        if not len(items):
-            if sync and len(self):
-                self.remove(rows=self._items["synced"], missing_ok=True)
-            return
-        features, labels = self._incoming(items, may_take=False)
-        labels["synced"] = np.full(len(items), sync)
+    def _enrol(self, new: FeatureSet, sync: bool) -> None:
+        check_type("feature_set", new, FeatureSet)
+        self._check_model("feature_set", new)
+        rows = self._take_in(new, sync) if len(new) else np.arange(0)
         if sync and len(self):
-            self.remove(rows=outdated(self._items, features, labels), missing_ok=True)
-        size, twins = len(self), duplicates(self._items, features, labels)
-        is_new = np.ones(len(features), bool)
-        is_new[list(twins)] = False
-        if is_new.any():
-            rows = is_new if twins else slice(None)
-            self._items.append(features[rows], {name: one[rows] for name, one in labels.items()})
-            self.model = items.model
-            self._changed()
-        places = size + is_new.cumsum() - 1
-        for row, twin in twins.items():
-            twin = twin if twin < size else places[twin - size]
-            self._items["synced"][twin] &= sync
-            if self._items["unnamed"][twin] and not labels["unnamed"][row]:
-                self.name(labels["identities"][row], rows=[twin])
+            gone = self._items["synced"].copy()
+            gone[rows] = False
+            self.remove(rows=gone, missing_ok=True)
 
-    def _incoming(self, items: FeatureSet, may_take: bool) -> tuple[Tensor, dict[str, np.ndarray]]:
-        features = self._fitting(own_unit_rows("feature_set", items.features, may_take))
-        return features, self._items.labels_of(items) | {"sketches": sketches(features)}
+    def _take_in(self, new: FeatureSet, sync: bool) -> np.ndarray:
+        """Add the new pictures, note what is new about the others, and give the row of each."""
+        items, size, (features, labels) = self._items, len(self), self._incoming(new)
+        labels["synced"] = np.full(len(new), sync)
+        labels["paths"] = absolute(labels["paths"], Path.cwd())
+        twins = items.twins(features, labels)
+        is_new = twins == size + np.arange(len(new))
+        if is_new.any():
+            chosen = slice(None) if is_new.all() else is_new
+            items.append(features[chosen], {name: one[chosen] for name, one in labels.items()})
+            self.model = new.model
+            self._changed()
+        rows = np.where(twins < size, twins, size - 1 + is_new.cumsum()[(twins - size).clip(0)])
+        if sync:  # What only sync holds is where the source says that it is now.
+            firsts = np.unique(rows, return_index=True)[1]
+            again = firsts[~is_new[firsts] & items["synced"][rows[firsts]]]
+            for name in labels.keys() & {"paths", "cameras"}:
+                items.set(name, rows[again], labels[name][again])
+        for at in np.flatnonzero(~is_new):
+            row, path = rows[at], str(labels["paths"][at])
+            items["synced"][row] &= sync
+            if path and path != items["paths"][row]:
+                items.aliases_of(row).setdefault("paths", {})[path] = True  # A set, for JSON.
+            if items["unnamed"][row] and not labels["unnamed"][at]:
+                self.name(labels["identities"][at], rows=[row])
+        return rows
+
+    def _incoming(self, new: FeatureSet, may_take: bool = False) -> tuple[Tensor, Labels]:
+        features = self._fitting(own_unit_rows("feature_set", new.features, may_take))
+        return features, self._items.labels_of(new) | {"keys": keys_of(features, new.digests)}
 
     def _queries(self, name: str, given: FeatureSet | Array) -> Tensor:
         self._check_model(name, given)
@@ -295,7 +324,7 @@ class Gallery:
         self._prepared, self._thresholds = None, self._thresholds and {}
 
     def _checksum(self) -> str:
-        """Of the items, so that thresholds do not pass to a file that was edited by other means."""
+        """Of the items, so that settings do not pass to a file that was edited by other means."""
         column = self._items.features[:, :1].cpu().numpy()
         return hashlib.sha256(column.tobytes()).hexdigest()[:16]
 
@@ -334,10 +363,8 @@ class Gallery:
         (first, bar), *others = self._thresholds[kind].items()
         if not others:
             return bar
-        bars = np.where(
-            self._items["modalities"] == first, np.float32(bar), np.float32(others[0][1])
-        )
-        return torch.from_numpy(bars).to(self._items.features.device)
+        bars = np.where(self._items["modalities"] == first, bar, others[0][1])
+        return torch.from_numpy(bars).to(self._items.features)
 
     def _prepare(self) -> PreparedGallery:
         if len(self) > MOST_RERANKED:
@@ -353,10 +380,9 @@ class Gallery:
             return None
         is_enrolled = np.isin(people.identities, held[~self._items["unnamed"]])
         # A picture that is itself in the gallery would only find itself.
-        is_item = np.isin(sketches(self._queries("people", people)), self._items["sketches"])
+        keys = keys_of(own_unit_rows("people", people.features, False), people.digests)
+        is_item = np.isin(keys, self._items["keys"])
         if not len(known := people[is_enrolled & ~is_item]):
             return None
         answers = zip(self.search(known, 1), known.identities.tolist(), strict=True)
-        return float(
-            np.mean([bool(found) and found[0].identity == name for found, name in answers])
-        )
+        return sum(found[0].identity == name for found, name in answers if found) / len(known)

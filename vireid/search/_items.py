@@ -1,6 +1,7 @@
-"""A gallery's features and labels: columns that grow and shrink in place."""
+"""A gallery's items: one for each picture, in columns that grow and shrink in place."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -10,29 +11,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._arrays import as_labels, as_matrix, unit_rows, working_device
-from vireid._cosine import row_blocks
-from vireid._files import StrPath
-from vireid._labels import check_same_kind
+from vireid._utils.arrays import as_matrix, unit_rows, working_device
+from vireid._utils.files import StrPath
+from vireid._utils.labels import as_labels, check_same_kind
+from vireid._utils.memory import empty, row_blocks
 from vireid.features import FeatureSet
-from vireid.rerank._core.blocks import empty
 
 MAY_BE_BLANK = ("paths", "digests", "unnamed", "synced", "trained")
 LABELS = ("identities", "cameras", "modalities", *MAY_BE_BLANK)
 REQUIRED_OF_ALL_OR_NONE = ("cameras", "modalities")
 CACHED_ELEMENTS = 2**19
-
 Labels = dict[str, np.ndarray]
 Paths = StrPath | Iterable[StrPath]
 
 
 class Items:
-    """Unit features, with a column for each label. Rows past the length are spare room."""
+    """Unit features, with a column for each label. Rows past the length are spare room.
+
+    Two columns are no labels. ``keys`` are equal for equal pictures. ``aliases`` holds 0, or a
+    dictionary with the ``paths`` of an item's copies and the ``name`` that it was synced under.
+    """
 
     def __init__(self, device: torch.device | str) -> None:
         self._features = torch.empty(0, 0, dtype=torch.float32, device=working_device(device))
         self._labels: Labels = {}
         self._size = 0
+        self.home = Path.cwd()  # Where the relative paths of an opened file start.
 
     def __len__(self) -> int:
         return self._size
@@ -44,10 +48,6 @@ class Items:
     @property
     def features(self) -> Tensor:
         return self._features[: self._size]
-
-    @property
-    def labels(self) -> Labels:
-        return {name: self[name] for name in self._labels}
 
     def labels_of(self, new: FeatureSet) -> Labels:
         """The columns of ``new``, complete and of the kinds that are held."""
@@ -99,6 +99,37 @@ class Items:
             self._labels[name] = column
         self._labels[name][rows] = np.zeros((), kind) if values is None else values
 
+    def aliases(self) -> dict[int, dict[str, Any]]:
+        rows = [] if self["aliases"] is None else np.flatnonzero(self["aliases"]).tolist()
+        return {row: self["aliases"][row] for row in rows}
+
+    def aliases_of(self, row: Any) -> dict[str, Any]:
+        if self["aliases"] is None or not self["aliases"][row]:
+            self.set("aliases", [row], np.array([{}]))
+        return self["aliases"][row]
+
+    def twins(self, features: Tensor, labels: Labels) -> np.ndarray:
+        """For each new row, the first row of the same item. New rows count on from the length.
+
+        A picture is known by its digest. Without one it is known by its exact features, with its
+        path or else its name. The same picture under two names is two items.
+        """
+        twins = np.arange(len(features)) + len(self)
+        seen: dict[Any, list[Any]] = defaultdict(list)
+        for row in _suspects(self["keys"], labels["keys"]).tolist():
+            is_new = row >= len(self)
+            at, rows = (row - len(self), features) if is_new else (row, self.features)
+            item = {key: one[at] for key, one in (labels if is_new else self._labels).items()}
+            name = None if item["unnamed"] else item["identities"]
+            place = item["paths"] or (None if name is None else (name,)) or row
+            others = seen[item["digests"] or (rows[at].cpu().numpy().tobytes(), place)]
+            same = [other for other, names in others if name in (*names, None) or None in names]
+            if is_new and same:
+                twins[at] = same[0]
+            else:
+                others.append((row, (name, (item.get("aliases") or {}).get("name", name))))
+        return twins
+
     def select(self, identity: Any, paths: Paths | None, rows: Any) -> np.ndarray:
         """A mask of the items that the one given argument names."""
         chosen = np.zeros(self._size, bool)
@@ -106,17 +137,17 @@ class Items:
             numbers = np.atleast_1d(np.asarray(rows))
             if numbers.dtype == bool and numbers.shape == chosen.shape:
                 return numbers.copy()
-            if numbers.size and (
-                numbers.dtype.kind not in "iu" or not all(0 <= n < len(self) for n in numbers)
-            ):
+            is_row = numbers.dtype.kind in "iu" and ((numbers >= 0) & (numbers < len(self))).all()
+            if numbers.size and not is_row:
                 raise ValueError(
                     f"rows must be whole numbers from 0 to {len(self) - 1}, or a mask; got {rows}"
                 )
             chosen[numbers.astype(int)] = True
         elif paths is not None and self._size:
-            chosen = _under(
-                self["paths"], [paths] if isinstance(paths, str | os.PathLike) else list(paths)
-            )
+            held = [[path] for path in absolute(self["paths"], self.home).tolist()]
+            for row, aliases in self.aliases().items():
+                held[row] += aliases.get("paths", [])
+            chosen = _under(held, [paths] if isinstance(paths, str | os.PathLike) else list(paths))
         elif identity is not None and self["identities"] is not None:
             label = as_labels("identity", [identity], 1)
             check_same_kind("the gallery's identities and this", self["identities"], label)
@@ -159,15 +190,34 @@ def own_unit_rows(name: str, features: Any, may_take: bool) -> Tensor:
     is_unit = (lengths - 1).abs() < 1e-6
     if may_take and is_unit.all():
         return matrix
-    return torch.div(
-        matrix,
-        lengths.masked_fill_(is_unit, 1),
-        out=empty(len(matrix), matrix.shape[1], matrix.device),
-    )
+    out = empty(len(matrix), matrix.shape[1], matrix.device)
+    return torch.div(matrix, lengths.masked_fill_(is_unit, 1), out=out)
 
 
-def _under(held: np.ndarray, paths: list[StrPath]) -> np.ndarray:
-    """Which of the held paths are these files or lie in these folders, however each is spelt."""
+def keys_of(features: Tensor, digests: np.ndarray | None) -> np.ndarray:
+    """A number for each row that equal pictures share, and others seldom do."""
+    bits = features[:, :16].cpu().numpy().view(np.uint32)
+    mixed = bits @ np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype=np.uint64)
+    return mixed if digests is None else np.where(digests, digests, mixed)
+
+
+def absolute(paths: np.ndarray, home: Path) -> np.ndarray:
+    """The paths, with those that are relative starting at ``home``."""
+    if (np.char.startswith(paths, os.sep) | (paths == "")).all():
+        return paths
+    return np.array([path and str(home / path) for path in paths.tolist()])
+
+
+def _suspects(held: np.ndarray | None, new: np.ndarray) -> np.ndarray:
+    """The rows, held and then new, that share their key with another new row."""
+    held, ordered = new[:0] if held is None else held, np.sort(new)
+    old = np.flatnonzero(ordered.take(ordered.searchsorted(held), mode="clip") == held)
+    shared = np.concatenate([held[old], ordered[1:][ordered[1:] == ordered[:-1]]])
+    return np.concatenate([old, len(held) + np.flatnonzero(np.isin(new, shared))])
+
+
+def _under(held: list[list[str]], paths: list[StrPath]) -> np.ndarray:
+    """Which items have one of these files, or one in these folders, however each is spelt."""
     if "" in paths:
         raise ValueError('paths must name files or folders, got ""')
     resolve = cache(lambda folder: Path(folder).resolve())
@@ -177,8 +227,8 @@ def _under(held: np.ndarray, paths: list[StrPath]) -> np.ndarray:
         return resolve(folder) / name
 
     wanted = {form for path in paths for form in (spelt(path), Path(path).resolve())}
-    files = (spelt(path) if path else None for path in held.tolist())
-    return np.array([bool(file and not wanted.isdisjoint([file, *file.parents])) for file in files])
+    files = ([spelt(path) for path in own if path] for own in held)
+    return np.array([any(wanted & {file, *file.parents} for file in own) for own in files])
 
 
 def _trimmed(column: np.ndarray) -> np.ndarray:

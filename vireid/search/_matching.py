@@ -1,4 +1,4 @@
-"""From queries to each one's best items."""
+"""From queries to each one's best items, and the cosines below which they count as no match."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,12 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._arrays import as_labels
-from vireid._cosine import dot, row_blocks, spans
+from vireid._utils.labels import as_labels, shared_codes
+from vireid._utils.memory import block_size, empty, row_blocks, spans
+from vireid._utils.precision import dot
+from vireid.metrics.threshold import false_accepts_allowed, just_above
 from vireid.rerank import PreparedGallery
-from vireid.rerank._core.blocks import block_size, empty
-from vireid.rerank._core.search import Tile, best_of
+from vireid.rerank.graph.search import Tile, best_of
 from vireid.search._items import CACHED_ELEMENTS, Items
+
+ANY = "any"  # The modality of features that state none.
+
 
 MOST_QUERIES_AT_ONCE = 1024
 
@@ -92,17 +96,16 @@ class Matcher(NamedTuple):
         height = block // len(features) if self.prepared else MOST_QUERIES_AT_ONCE
         for rows in spans(len(queries), height):
             part = queries[rows]
-            for columns in spans(
-                len(features), len(features) if self.prepared else block // len(part)
-            ):
+            width = len(features) if self.prepared else block // len(part)
+            for columns in spans(len(features), width):
                 out = empty(len(part), columns.stop - columns.start, part.device)
                 scores = cosines = dot(part, features[columns], out)
                 if self.prepared:
                     scores = self.prepared.distances(part).neg_()
                 if self._masks:
                     bar = self.bar[columns] if isinstance(self.bar, Tensor) else self.bar
-                    for some in row_blocks(len(part), scores.shape[1], CACHED_ELEMENTS):
-                        torch.where(cosines[some] >= bar, scores[some], refused, out=scores[some])
+                    for few in row_blocks(len(part), scores.shape[1], CACHED_ELEMENTS):
+                        torch.where(cosines[few] >= bar, scores[few], refused, out=scores[few])
                 yield Tile(rows, columns, scores)
 
 
@@ -127,3 +130,71 @@ def _one_each(matches: list[Match]) -> list[Match]:
     for match in matches:
         firsts.setdefault((match.row,) if match.identity is None else match.identity, match)
     return list(firsts.values())
+
+
+class Calibration(NamedTuple):
+    """The thresholds for queries of one modality, and how they did on the people who chose them.
+
+    Attributes:
+        thresholds: The least cosine that counts, for gallery items of each modality.
+        false_accept_rate: The share of strangers' searches that matched anyone.
+        true_accept_rate: The share of enrolled people's searches whose best match was accepted and
+            right, or None if none of them is enrolled.
+    """
+
+    thresholds: dict[str, float]
+    false_accept_rate: float
+    true_accept_rate: float | None
+
+
+def modalities_of(column: np.ndarray | None, length: int) -> np.ndarray:
+    return np.full(length, ANY) if column is None else column
+
+
+def calibrate(
+    items: Items, queries: Tensor, identities: np.ndarray | None, rate: float
+) -> tuple[dict[str, float], float]:
+    """Thresholds that let in ``rate`` of the queries as strangers, and the share that they do.
+
+    Cosines within a modality run higher than those across, so each modality of the gallery gets its
+    own threshold, at the same rank among the strangers' best matches in it.
+    """
+    kinds = modalities_of(items["modalities"], len(items))
+    names = np.unique(kinds).tolist()
+    best = _best_wrong(items, queries, identities, [kinds == name for name in names])
+    best = best[best.isfinite().any(1)]
+    if (itself := int((best.amax(1) > 1 - 1e-6).sum())) > rate * len(best):
+        raise ValueError(
+            f"{itself} of these pictures are in the gallery under no name or another, so they are "
+            "no strangers to it: name them in both, or calibrate with other people"
+        )
+    allowed = false_accepts_allowed(rate, len(best))
+    ranked, order = best.sort(dim=0, descending=True)
+    # A stranger gets in once the thresholds pass their best rank in any modality.
+    entry = order.argsort(dim=0).masked_fill(best.isinf(), len(best)).amin(1)
+    refused = ranked[entry.sort().values[allowed]].clamp(min=-1)
+    cosines = [just_above(*pair) for pair in zip(refused, ranked.T, strict=True)]
+    accepted = (best >= best.new_tensor(cosines)).any(1)
+    return dict(zip(names, cosines, strict=True)), int(accepted.sum()) / len(best)
+
+
+def _best_wrong(
+    items: Items, queries: Tensor, identities: np.ndarray | None, groups: list[np.ndarray]
+) -> Tensor:
+    """(queries, groups): each query's best cosine with another person in each group of items."""
+    device, ids = queries.device, None
+    if identities is not None and items["identities"] is not None:
+        shape = (len(queries), len(items))
+        own, theirs = shared_codes("identities", identities, items["identities"], shape)
+        theirs = np.where(items["unnamed"], -1, theirs)
+        ids = [torch.from_numpy(codes).to(device) for codes in (own, theirs)]
+    members = [torch.from_numpy(group).to(device) for group in groups]
+    best = queries.new_full((len(groups), len(queries)), -torch.inf)
+    for rows in row_blocks(len(items), len(queries)):
+        cosines = dot(items.features[rows], queries)
+        if ids is not None:
+            cosines.masked_fill_(ids[1][rows, None] == ids[0], -torch.inf)
+        for row, member in zip(best, members, strict=True):
+            if len(part := cosines[member[rows]]):
+                torch.maximum(row, part.amax(0), out=row)
+    return best.T

@@ -1,8 +1,8 @@
 """The reusable parts of a training loop: the step, the schedule, runs and several processes."""
 
-from vireid._distributed import World, gather, join_world
+from vireid._utils.distributed import World, gather, join_world
+from vireid.training.recipe import rate_factor
 from vireid.training.run import Run
-from vireid.training.schedule import rate_factor
 from vireid.training.settings import RunSettings
 from vireid.training.start import start_run
 from vireid.training.stored import load_trained

@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -12,17 +13,24 @@ from typing import Any
 import filelock
 import torch
 
-from vireid._checks import check_count, check_type
-from vireid._files import StrPath, atomic_write, check_version, stamp_of
+from vireid._utils import check_count, check_type
+from vireid._utils.files import StrPath, atomic_write, remove_drafts, stamp_of
 from vireid.models import ReIDModel
-from vireid.models._resnet import RESNETS
-from vireid.models.weights import load_strictly, must_fit, read_weights
-from vireid.training._likeness import check_sample, layers_of, losses_of, sample_of
+from vireid.models.weights import load_strictly, read_weights
+from vireid.training.migrations import FORMAT_VERSION, current_checkpoint
 from vireid.training.settings import Builder, RunSettings
+from vireid.training.stored import (
+    CHECKPOINT,
+    build,
+    check_sample,
+    load_trained,
+    open_stored,
+    read_stored,
+    sample_of,
+)
 from vireid.training.trainer import Trainer
 
-FORMAT_VERSION = 2
-CHECKPOINT, BEST = "checkpoint.pt", "best.pt"
+BEST = "best.pt"
 OUTPUTS = (CHECKPOINT, BEST, "report.json", "tensorboard")
 
 
@@ -54,7 +62,6 @@ class Run:
         self.epoch: int = state.get("epoch", 0)
         self.best: float | None = state.get("best")
         self._stamp: tuple[int, ...] | None = state.get("stamp")
-        self._fits: tuple[object, ...] = ()
 
     @property
     def is_saved(self) -> bool:
@@ -80,8 +87,8 @@ class Run:
         path = Path(folder) if Path(folder).is_file() else Path(folder) / CHECKPOINT
         if not path.is_file():
             raise FileNotFoundError(errno.ENOENT, "expected a run's checkpoint", str(path))
-        state = {"stamp": stamp_of(path)} | read_weights(path)
-        return cls(path, read_checkpoint(path, state), state, builder)
+        state: Any = {"stamp": stamp_of(path)} | current_checkpoint(path, read_weights(path))
+        return cls(path, RunSettings(**state["settings"]), state, builder)
 
     def build(self, weights: StrPath | None = None) -> ReIDModel:
         """A new model, from the settings or the builder.
@@ -90,20 +97,19 @@ class Run:
             weights: The backbone's pretrained weights, or a trained model to fine-tune; see
                 :func:`load_trained`.
         """
-        from vireid.training.stored import load_trained, read_stored
-
-        check_builder(self._file, self.settings, self._builder)
-        if weights is not None and (self._builder or read_stored(weights)):
-            load_trained(model := self.build(), weights)
-            return model
-        if self._builder is None:
+        is_trained = weights is not None and (self._builder or read_stored(weights))
+        if weights is not None and not is_trained and not self.settings.needs_builder:
             return self.settings.build(weights)
-        model = self._builder(len(self.settings.identities))
+        model = build(self._file, self.settings, self._builder, len(self.settings.identities))
         check_type("what the builder returns", model, ReIDModel)
+        if weights is not None:
+            load_trained(model, weights)
         return model
 
     def save(self, trainer: Trainer, epoch: int, score: float | None = None) -> None:
         """Replace the checkpoint, ``epoch`` epochs in. If interrupted, the old one stays whole.
+
+        It takes any model. One that the settings do not build opens only with its builder.
 
         Args:
             trainer: Holds the model and the optimiser.
@@ -115,85 +121,41 @@ class Run:
         """
         check_type("trainer", trainer, Trainer)
         check_count("epoch", epoch, minimum=0)
-        self._check_rebuilds(trainer.model)
+        built, told = trainer.model.architecture, self.settings.architecture
+        told["model"] = told["model"].replace("caj", "agw")  # CAJ trains AGW's network.
+        if built and built != told and not self._builder:
+            self.settings = replace(self.settings, **built, wrt=None)
         is_best = score is not None and (self.best is None or score > self.best)
         best = float(score) if is_best and score is not None else self.best
         state = {"version": FORMAT_VERSION, "settings": json.dumps(asdict(self.settings))}
         state |= {"epoch": int(epoch), "best": best, **trainer.state_dict()}
-        if self.settings.needs_builder or self.settings.backbone not in RESNETS:
+        try:
             state["sample"] = sample_of(trainer.model, self.settings.image_size)
-        content = _serialised(state)
+        except Exception as error:  # Whatever the model does, its epoch must not be lost.
+            warnings.warn(f"saved without a sample, as embedding failed: {error}", stacklevel=2)
+        # Written straight to the file, a full disk would surface as an obscure RuntimeError.
+        torch.save(state, content := io.BytesIO())
         with writing(self.folder):
             if stamp_of(self._file) not in (self._stamp, None):
                 raise FileExistsError(f"another run has written {self._file}, which is kept")
             for path in [self.folder / BEST] * is_best + [self._file]:
-                for draft in self.folder.glob(f".{path.name}.*.partial"):  # Left by a killed run.
-                    draft.unlink()
+                remove_drafts(path)
                 with atomic_write(path) as file:
-                    file.write(content)
+                    file.write(content.getbuffer())
             self._stamp = stamp_of(self._file)
         self.epoch, self.best, self._state = int(epoch), best, {}
 
     def restore(self, trainer: Trainer) -> None:
         """Put the saved model, optimiser and the rest into a trainer that is set up as before."""
-        state = self._saved()
-        with must_fit(self._file):
-            trainer.load_state_dict(state)
+        # Handed over, not kept: an optimiser adopts these tensors and changes them.
+        state, self._state = self._state or Run.open(self._file)._state, {}
+        load_strictly(trainer.model, state["model"], self._file)
+        trainer.load_state_dict(state)
         check_sample(trainer.model, self.settings.image_size, state.get("sample"), self._file)
 
     def load_model(self) -> ReIDModel:
         """The saved model, on the CPU, in evaluation mode."""
-        with torch.random.fork_rng(devices=[]):
-            model, state = self.build(), self._saved()
-        load_strictly(model, state["model"], self._file)
-        check_sample(model, self.settings.image_size, state.get("sample"), self._file)
-        return model.eval()
-
-    def _saved(self) -> dict[str, Any]:
-        # Handed over, not kept: an optimiser adopts these tensors and changes them.
-        state, self._state = self._state or Run.open(self._file)._state, {}
-        return state
-
-    def _check_rebuilds(self, model: ReIDModel) -> None:
-        if self._fits == (known := layers_of(model) | losses_of(model), self.settings):
-            return
-        with torch.random.fork_rng(devices=[]), torch.device(self.settings.cheapest_device):
-            rebuilt = self.build()
-        if differing := known ^ (layers_of(rebuilt) | losses_of(rebuilt)):
-            raise ValueError(
-                f"the run would reopen as another model, which differs at {min(differing)}; "
-                "give Run.create the builder that makes this one"
-            )
-        self._fits = (known, self.settings)
-
-
-def read_checkpoint(path: Path, state: dict[str, Any]) -> RunSettings:
-    check_version(path, state.get("version"), FORMAT_VERSION)
-    if missing := {"settings", "epoch", "model", "optimizer", "scaler"} - set(state):
-        raise ValueError(f"{path} is not a whole checkpoint: it lacks {sorted(missing)}")
-    return RunSettings(**json.loads(state["settings"]))
-
-
-def check_builder(path: Path, settings: RunSettings, builder: Builder | None) -> None:
-    if settings.needs_builder and builder is None:
-        raise ValueError(
-            f"{path} holds its author's own model, and a file never names code to run: "
-            "pass the function that builds it as builder (--builder)"
-        )
-    if builder is not None and not settings.needs_builder:
-        raise ValueError(f"{path} holds one of the library's own models, so leave out the builder")
-
-
-def _serialised(state: dict[str, Any]) -> bytes:
-    # Written straight to the file, a full disk would surface as an obscure RuntimeError.
-    torch.save(state, content := io.BytesIO())
-    content.seek(0)
-    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(content):
-        raise TypeError(
-            f"the trainer's state holds {', '.join(unsafe)}, which could not be read back without "
-            "running code; keep tensors and plain Python values in the optimiser and scheduler"
-        )
-    return content.getvalue()
+        return open_stored(self._file).model(self._builder)
 
 
 @contextmanager

@@ -8,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from vireid._checks import check_choice
-from vireid._files import StrPath
+from vireid._utils import check_choice
+from vireid._utils.files import StrPath
 from vireid.data import Dataset, Record
-from vireid.data.images import FILTERS, check_image_size
-from vireid.data.records import class_labels
-from vireid.data.training_set import TrainingSet
+from vireid.data.images import FILTERS, Range, check_image_size, check_value_range
 from vireid.losses import WRTLoss
 from vireid.losses.wrt import FORMS
 from vireid.models import ABLATIONS, CRI, Baseline, ReIDModel, ScRL
-from vireid.models._resnet import RESNETS
+from vireid.training.people import Cohort, TrainingSet
 
 Builder = Callable[[int], Any]
 MODELS: dict[str, Callable[..., ReIDModel]] = {
@@ -47,6 +45,8 @@ class RunSettings:
         validation: The people whom the best checkpoint is chosen on.
         needs_builder: Whether the model is the user's own, so that ``model``, ``backbone``,
             ``ablation`` and ``wrt`` do not describe it.
+        value_range: As for :func:`~vireid.data.load_image`.
+        sources: The names and marks of the people that this model's starting weights trained on.
 
     Example:
         >>> type(RunSettings(["ann", "bob"], "cri", "resnet18").build()).__name__
@@ -64,16 +64,18 @@ class RunSettings:
     marks: list[str] = field(default_factory=list, repr=False)
     validation: list[int | str] = field(default_factory=list)
     needs_builder: bool = False
+    value_range: Range | None = None
+    sources: list[Any] = field(default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(
-            self, "wrt", self.wrt or (self.model if self.model in FORMS else "paper")
-        )
+        usual_form = self.model if self.model in FORMS else "paper"
+        object.__setattr__(self, "wrt", self.wrt or usual_form)
         check_choice("model", self.model, MODELS)
         check_choice("ablation", self.ablation, (None, *ABLATIONS))
         check_choice("wrt", self.wrt, FORMS)
         check_choice("resample", self.resample, FILTERS)
         check_image_size(self.image_size)
+        check_value_range(self.value_range)
         if self.ablation and self.model != "scrl":
             raise ValueError(f"ablation {self.ablation!r} is for scrl, not for {self.model}")
         if self.wrt != "paper" and self.model == "cri":
@@ -81,7 +83,7 @@ class RunSettings:
         object.__setattr__(self, "identities", np.asarray(self.identities).tolist())
         object.__setattr__(self, "image_size", tuple(map(int, self.image_size)))
         try:
-            json.dumps(self.recipe)
+            json.dumps([self.recipe, self.value_range])
         except TypeError as error:
             raise TypeError(f"recipe must hold only JSON types: {error}") from error
 
@@ -94,28 +96,25 @@ class RunSettings:
             **settings: The other attributes.
         """
         known = TrainingSet.of(trained_on)
-        records = trained_on.train if isinstance(trained_on, Dataset) else trained_on
         where = {"dataset": known.dataset, "root": known.root, "split": known.split}
         if known.dataset == "synthetic":  # It is drawn afresh, somewhere else.
             del where["root"]
         recipe = settings.pop("recipe", {}) | where
         marks = sorted({*known.marks, *settings.pop("marks", ())})
-        return cls(list(class_labels(records)), recipe=recipe, marks=marks, **settings)
+        return cls(list(known.cohorts[0].names), recipe=recipe, marks=marks, **settings)
 
     @property
     def training_set(self) -> TrainingSet:
         """:meta private:"""
         dataset, root, split = (self.recipe.get(name) for name in ("dataset", "root", "split"))
         split = (split or 1) if dataset == "regdb" else None
-        return TrainingSet(dataset, root, split, [*self.identities, *self.validation], self.marks)
+        own = Cohort([*self.identities, *self.validation], self.marks)
+        return TrainingSet(dataset, root, split, [own, *(Cohort(*one) for one in self.sources)])
 
     @property
-    def cheapest_device(self) -> str:
-        """Where the model is built just to see its layers. Other backbones must run to be built.
-
-        :meta private:
-        """
-        return "meta" if self.backbone in RESNETS and not self.needs_builder else "cpu"
+    def architecture(self) -> dict[str, Any]:
+        """:meta private:"""
+        return {"model": self.model, "backbone": self.backbone, "ablation": self.ablation}
 
     def build(self, weights: StrPath | None = None) -> ReIDModel:
         """A new model, from the backbone's pretrained ``weights`` if given."""

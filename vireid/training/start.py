@@ -1,25 +1,27 @@
 """Starting or resuming a run: its folder, whom it trains on, and what is checked first."""
 
+import logging
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
+from itertools import compress
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from vireid._distributed import current_world
-from vireid._files import StrPath
-from vireid.data import Dataset, read_dataset
-from vireid.data._split import choose_validation
-from vireid.data._tree import some
-from vireid.data.dataset import hold_out, resplit
-from vireid.data.records import class_labels, paired_people
-from vireid.data.training_set import TrainingSet
-from vireid.training._recipe import PLACES, Defaults, Recipe, choices, new_recipe, resumed_recipe
-from vireid.training.run import CHECKPOINT, Run, check_builder, writing
+from vireid._utils import some
+from vireid._utils.distributed import current_world
+from vireid._utils.files import StrPath
+from vireid.data import Dataset, Record, read_dataset
+from vireid.data.datasets.own import name_digest
+from vireid.data.datasets.records import Label, hold_out, paired_people, resplit
+from vireid.training.people import Cohort
+from vireid.training.recipe import PLACES, Defaults, Recipe, choices, new_recipe, resumed_recipe
+from vireid.training.run import Run, writing
 from vireid.training.settings import Builder, RunSettings
-from vireid.training.stored import read_stored
+from vireid.training.stored import BUILDER_ADVICE, CHECKPOINT, read_stored
 
 
 @contextmanager
@@ -34,8 +36,8 @@ def start_run(
     """Claim a run's folder, settle its recipe, and read and check its dataset.
 
     A resumed run keeps its recipe and its people. Only ``epochs``, ``root``, ``shapes``,
-    ``compile`` and ``cache_gb`` may change. Until the block ends, no other process can write the
-    run. The dataset's ``test`` is empty if the recipe asks for no score.
+    ``compile``, ``cache_gb`` and ``same_people`` may change. Until the block ends, no other process
+    can write the run. The dataset's ``test`` is empty if the recipe asks for no score.
 
     Args:
         folder: By default a new one in ``runs/``.
@@ -44,7 +46,7 @@ def start_run(
             the names of :class:`RunSettings` go there. All is kept as ``run.settings.recipe``.
             ``val_fraction`` moves that share of the training people to the dataset's ``val``.
             ``weights`` come with the ``backbone``; if they are a trained model, so do its kind and
-            preprocessing.
+            preprocessing. ``same_people`` is as for :class:`~vireid.embedding.Embedder`.
         defaults: Gives the other values from those chosen. A default ``warmup`` that would take
             over half the run is shortened.
         resume: Go on with the run in ``folder``, or start one there if ``dataset`` is given.
@@ -77,6 +79,8 @@ def start_run(
             held.enter_context(writing(home, world.rank == 0))
             run = Run.create(home, settings, builder)
         run.settings.recipe["processes"] = world.size
+        if world.rank == 0:
+            logging.getLogger("vireid").warning("Read %s", dataset)
         yield run, _checked(dataset, run.settings)
 
 
@@ -89,35 +93,46 @@ def _new(
     chosen: Recipe, defaults: Defaults, builder: Builder | None
 ) -> tuple[RunSettings, Dataset]:
     source = read_stored(chosen["weights"]) if chosen.get("weights", "none") != "none" else None
-    if source and not builder:
-        check_builder(source.path, source.settings, None)
+    if source and source.settings.needs_builder and not builder:
+        raise ValueError(f"{source.path} holds its author's own model. {BUILDER_ADVICE}")
     recipe = new_recipe(chosen, defaults, source.settings if source else None, bool(builder))
     dataset = _read(recipe)
     recipe["test_fraction"] = dataset.settings.get("test_fraction")
     if not dataset.train:
         raise ValueError(f"{dataset.root} has no pictures to train on, with {dataset.settings}")
-    dataset = _with_validation(dataset, recipe.get("val_fraction"))
     # A recipe's "identities" counts those of a batch.
     names = {field.name for field in fields(RunSettings)} - {"identities"}
     options = {name: recipe[name] for name in names if recipe.get(name) is not None}
-    # It must not be tested on whom its source learnt, or whom its best epoch is chosen on.
-    marks = source.settings.training_set.marks_to_inherit if source else []
-    marks += TrainingSet.of(dataset.val).marks if dataset.val else []
-    options |= {"recipe": recipe, "marks": marks, "validation": list(class_labels(dataset.val))}
+    seen: list[Record] = []
+    if source:  # Whomever it trained on is neither tested nor validated on.
+        known = source.training_set
+        is_trained = known.recognise(dataset.records, recipe.get("same_people"))
+        seen = list(compress(dataset.records, is_trained))
+        cohorts = [*known.cohorts, Cohort.of(seen)]
+        options["sources"] = [cohort for cohort in cohorts if cohort.marks]
+    dataset = _with_validation(dataset, recipe.get("val_fraction"), {r.identity for r in seen})
+    validation = Cohort.of(dataset.val)
+    options |= {"recipe": recipe, "marks": validation.marks, "validation": validation.names}
     return RunSettings.of(dataset, **options), dataset
 
 
-def _with_validation(dataset: Dataset, fraction: float | None) -> Dataset:
+def _with_validation(dataset: Dataset, fraction: float | None, trained: set[Label]) -> Dataset:
+    if fraction is not None and not (isinstance(fraction, Real) and 0 <= fraction < 1):
+        raise ValueError(f"val_fraction must be a number from 0 to under 1, got {fraction!r}")
     if fraction and dataset.val:
         raise ValueError(f"{dataset.root} states its own val set, so leave out val_fraction")
-    if fraction == 0:
+    if fraction == 0 or not (fraction or dataset.val):
         return replace(dataset, val=[])
-    if fraction is not None:
-        dataset = hold_out(dataset, choose_validation(paired_people(dataset.train), fraction))
-    if (fraction or dataset.val) and (count := len(paired_people(dataset.val))) < 2:
+    people = [record.identity for record in dataset.val if record.identity not in trained]
+    if fraction:
+        paired = paired_people(dataset.train)
+        people = sorted(paired - trained, key=lambda name: name_digest(str(name)))
+        people = people[: round(fraction * len(paired))]
+    dataset = hold_out(dataset, set(people))
+    if (count := len(paired_people(dataset.val))) < 2:
         raise ValueError(
-            f"validation needs at least two people seen in both modalities, got {count}; "
-            "raise val_fraction, or set it to 0"
+            "validation needs at least two people, seen in both modalities, whom the starting "
+            f"weights did not train on; got {count}. Raise val_fraction, or set it to 0"
         )
     return dataset
 
@@ -139,7 +154,7 @@ def _resumed(run: Run, chosen: Recipe, defaults: Defaults) -> tuple[Run, Dataset
     people = {record.identity for record in dataset.train}
     if changed := sorted(map(str, people ^ set(old.identities))):
         raise ValueError(f"the training people of {dataset.root} have changed: {some(changed)}")
-    if not all(old.training_set.recognise(dataset.train)):
+    if not all(old.training_set.recognise(dataset.train, chosen.get("same_people"))):
         raise ValueError(f"{dataset.root} has the run's names, but none of its pictures")
     marks = {*old.marks, *RunSettings.of(dataset).marks}
     run.settings = replace(old, recipe=recipe, marks=sorted(marks))

@@ -1,58 +1,102 @@
 """Any file that holds a trained model: a run, exported weights, or AGW's or CAJ's checkpoint."""
 
+import errno
 import json
 import logging
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from vireid._extras import require
-from vireid._files import StrPath, check_version
-from vireid.data._tree import some
-from vireid.data.training_set import SOME_BENCHMARK
+from vireid._utils import require, some
+from vireid._utils.files import StrPath
+from vireid._utils.layers import noise
+from vireid._utils.precision import autocast_off, full_float32
 from vireid.models import ReIDModel, ScRL
-from vireid.models.agw import AGW_SIZE, agw_model, agw_state, is_agw
+from vireid.models.agw import AGW_SIZE, agw_model, agw_state
 from vireid.models.inference import inference_copy
-from vireid.models.weights import is_safetensors, load_strictly, read_weights
-from vireid.training._likeness import check_sample
-from vireid.training.run import CHECKPOINT, check_builder, read_checkpoint
+from vireid.models.weights import is_safetensors, load_strictly, read_weights, state_in
+from vireid.training.migrations import current_checkpoint, current_header, current_training_set
+from vireid.training.people import SOME_BENCHMARK, TrainingSet
 from vireid.training.settings import Builder, RunSettings
 
-EXPORT_FORMAT_VERSION = 2
+CHECKPOINT = "checkpoint.pt"
+BUILDER_ADVICE = "A file never names code to run: pass the function that builds it (--builder)"
+SAMPLE_WIDTH = 256
+SAME_NETWORK = 0.9999  # The least cosine between two machines' results, with room to spare.
 # Blocks that start as the identity, and heads: a model is whole without trained ones.
 OPTIONAL = re.compile(r"(heads|isr|afe|sfp|shape)\.|appearance\.(non_local|stem\.infrared)\.")
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A trained model's settings and weights, and for exported ones their header."""
+    """A trained model's settings and weights, and what else its file says of it."""
 
     path: Path
     settings: RunSettings
     weights: dict[str, Tensor]
+    classes: int | None
     sample: list[float] | None = None
-    header: dict[str, Any] | None = None
+    parts: list[str] | None = None  # Only exported weights leave branches out.
+    flip: bool = False
+    is_foreign: bool = False
 
     @property
-    def is_foreign(self) -> bool:
-        return self.settings.recipe.get("dataset") == SOME_BENCHMARK and not self.header
+    def training_set(self) -> TrainingSet:
+        known = self.settings.training_set
+        own = known.cohorts[0]._replace(size=self.classes or 0)
+        return current_training_set(replace(known, cohorts=[own, *known.cohorts[1:]]))
 
     def model(self, builder: Builder | None) -> ReIDModel:
-        check_builder(self.path, self.settings, builder)
+        """Build it, load it strictly, and require the features that it gave when it was saved."""
         if self.is_foreign:
             return agw_model(self.weights, self.path)
-        classes = (self.header or {}).get("classes") or len(self.settings.identities) or 1
         with torch.random.fork_rng(devices=[]):
-            stock = replace(self.settings, identities=list(range(classes)))
-            model = builder(classes) if builder else stock.build()
-        model = inference_copy(model, self.header["parts"]) if self.header else model
-        load_strictly(model, self.weights, self.path)
-        check_sample(model, self.settings.image_size, self.sample, self.path)
+            model = build(self.path, self.settings, builder, self.classes or 1)
+        model = inference_copy(model, self.parts) if self.parts else model
+        try:
+            load_strictly(model, self.weights, self.path)
+            check_sample(model, self.settings.image_size, self.sample, self.path)
+        except ValueError as error:
+            raise ValueError(f"{error}. {BUILDER_ADVICE}") from None
         return model.eval()
+
+
+def build(path: Path, settings: RunSettings, builder: Builder | None, classes: int) -> Any:
+    """A new model like the one in ``path``."""
+    if builder:
+        return builder(classes)
+    if settings.needs_builder:
+        raise ValueError(f"{path} holds its author's own model. {BUILDER_ADVICE}")
+    return replace(settings, identities=list(range(classes))).build()
+
+
+def sample_of(model: ReIDModel, image_size: tuple[int, int]) -> list[float]:
+    """Part of what a model makes of fixed noise."""
+    device = next(model.parameters(), torch.empty(0)).device
+    images = noise(torch.empty(0, dtype=torch.float32, device=device), image_size)
+    with autocast_off(images), full_float32(convolutions_on=device):
+        embeddings = model.embed(images, torch.arange(len(images), device=device) > 0)
+    return embeddings[:, :: -(-embeddings.shape[1] // SAMPLE_WIDTH)].flatten().tolist()
+
+
+def check_sample(
+    model: Any, image_size: tuple[int, int], stored: Sequence[float] | None, source: StrPath
+) -> None:
+    """Refuse a network that takes the stored weights but computes something else with them."""
+    if stored is None:
+        return
+    found, expected = (torch.tensor(each) for each in (sample_of(model, image_size), stored))
+    if found.shape != expected.shape or F.cosine_similarity(found, expected, dim=0) < SAME_NETWORK:
+        raise ValueError(
+            f"{source}: the weights fit, but the model gives other features than it did when "
+            "it was saved, so it is built differently now"
+        )
 
 
 def read_stored(source: StrPath) -> Stored | None:
@@ -64,37 +108,44 @@ def read_stored(source: StrPath) -> Stored | None:
     if is_safetensors(path):
         with require("safetensors", "export").safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {}).get("vireid", "{}"))
-        return _exported(path, header, content) if header else None
+        return _exported(path, current_header(path, header), content) if header else None
     if "settings" in content and "version" in content:
-        settings = read_checkpoint(path, content)
-        settings.recipe["finished_epochs"] = content["epoch"]
-        return Stored(path, settings, content["model"], content.get("sample"))
-    if not is_agw(content):
+        state = current_checkpoint(path, content)
+        settings = RunSettings(**state["settings"])
+        settings.recipe["finished_epochs"] = state["epoch"]
+        return Stored(path, settings, state["model"], len(settings.identities), state.get("sample"))
+    if not any(key.startswith("visible_module.") for key in state_in(content, path)):
         return None
-    weights, recipe = agw_state(content, path), {"dataset": SOME_BENCHMARK}
+    weights, recipe = agw_state(state_in(content), path), {"dataset": SOME_BENCHMARK}
     model = "agw" if any(".query." in key for key in weights) else "baseline"
-    return Stored(path, RunSettings([], model, image_size=AGW_SIZE, recipe=recipe), weights)
+    settings = RunSettings([], model, image_size=AGW_SIZE, recipe=recipe)
+    return Stored(path, settings, weights, None, is_foreign=True)
+
+
+def open_stored(source: StrPath) -> Stored:
+    """:func:`read_stored`, for a source that must hold a trained model."""
+    if stored := read_stored(source):
+        return stored
+    if Path(source).is_file():
+        raise ValueError(f"{source} is no run, exported model, or AGW or CAJ checkpoint")
+    absent = Path(source) if Path(source).suffix else Path(source, CHECKPOINT)
+    raise FileNotFoundError(errno.ENOENT, "expected a trained model", str(absent))
 
 
 def _exported(path: Path, header: dict[str, Any], weights: dict[str, Tensor]) -> Stored:
-    check_version(path, header.get("version"), EXPORT_FORMAT_VERSION)
-    settings = RunSettings(
-        [],
-        **header["architecture"] or {"needs_builder": True},
-        image_size=header["image_size"],
-        resample=header["resample"],
-        recipe=header["trained_on"] or {},
-        marks=header.get("marks", []),
-    )
-    return Stored(path, settings, weights, header.get("sample"), header)
+    known = {name: header[name] for name in ("image_size", "resample", "value_range", "marks")}
+    known |= header["architecture"] or {"needs_builder": True}
+    settings = RunSettings([], **known, recipe=header["trained_on"])
+    about = (header[name] for name in ("classes", "sample", "parts", "flip"))
+    return Stored(path, settings, weights, *about)
 
 
 def load_trained(model: ReIDModel, source: StrPath) -> list[str]:
     """Start a model from a trained one, to fine-tune it on new people.
 
-    The two need only share a backbone. Classifiers and a metric loss's weights never load. A stream
-    that the source lacks starts as a copy of the appearance stream, and other blocks stay new. What
-    was left out, and what stays new, is logged.
+    The two need only share a backbone, and for a timm transformer the image size. Classifiers and a
+    metric loss's weights never load. A stream that the source lacks starts as a copy of the
+    appearance stream, and other blocks stay new. What was left out, and what stays new, is logged.
 
     Args:
         model: Gets the weights.
@@ -110,15 +161,20 @@ def load_trained(model: ReIDModel, source: StrPath) -> list[str]:
         >>> load_trained(CRI(5, "resnet18"), "first")
         ['heads.appearance.classifier']
     """
-    if (stored := read_stored(source)) is None:
-        raise ValueError(f"{source} is no run, exported model, or AGW or CAJ checkpoint")
+    stored, size = open_stored(source), getattr(getattr(model, "taps", None), "fixed_size", None)
+    if size and size != stored.settings.image_size:
+        raise ValueError(
+            f"{source} has the image size {stored.settings.image_size}, and this backbone's "
+            f"positions are tied to its size, so it cannot be fine-tuned at {size}"
+        )
     is_per_class = re.compile(r"heads\.[^.]+\.(classifier|metric)\.").match
     theirs = {_plain_name(key): value for key, value in stored.weights.items()}
     ours = {_plain_name(key): value for key, value in model.state_dict().items()}
     origins = {key: _origin(key, theirs) for key in ours if not is_per_class(key)}
     found = {key: origin for key, origin in origins.items() if origin}
     new = [key for key in origins if key not in found]
-    left_out = [key for key in theirs if key not in set(found.values())]
+    used = set(found.values())
+    left_out = [key for key in theirs if key not in used]
     wrong = [key for key, origin in found.items() if theirs[origin].shape != ours[key].shape]
     if wrong := wrong + [key for key in new + left_out if not OPTIONAL.match(key)]:
         raise ValueError(

@@ -13,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from vireid._checks import check_choice, check_type
-from vireid._distributed import current_world, gather
+from vireid._utils import check_choice, check_type
+from vireid._utils.distributed import current_world, gather
+from vireid._utils.layers import is_stock
 from vireid.models import ReIDModel
-from vireid.models._resnet import StreamTaps
-from vireid.models._stock import is_library_code
-from vireid.training._objective import ExtraLoss, Objective
+from vireid.models.backbones.resnet import StreamTaps
+from vireid.training.objective import ExtraLoss, Objective
 
 # Compiling takes minutes and saves some tens of milliseconds a step.
 STEPS_TO_REPAY_COMPILING = 6000
@@ -95,7 +95,7 @@ class Trainer:
         self.precision = precision or _best_precision(self.device)
         check_choice("precision", self.precision, (torch.float32, torch.bfloat16, torch.float16))
         is_fragile = self.device.type == "cpu" and any(map(_crashes_onednn, model.modules()))
-        self._channels_last = is_library_code(model) and not is_fragile
+        self._channels_last = is_stock(model) and not is_fragile
         self._terms = Objective(model, self.precision, loss_weights, label_smoothing, extra_losses)
         self._terms.to(self.device).train()
         if self._channels_last or is_fragile:
@@ -110,9 +110,8 @@ class Trainer:
         if self.scheduler and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
             raise ValueError("scheduler must drive the trainer's optimizer, but has another")
         self._schedule_by = schedule_by
-        self.scaler = torch.amp.GradScaler(
-            self.device.type, enabled=self.precision == torch.float16
-        )
+        is_half = self.precision == torch.float16
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=is_half)
 
         self._objective: Callable[..., tuple[dict[str, Tensor], Tensor]] = self._terms
         if world.size > 1:
@@ -197,7 +196,12 @@ class Trainer:
     def state_dict(self) -> dict[str, Any]:
         """The model, optimiser, loss scaler, scheduler and extra losses, and their setup."""
         parts = {name: part.state_dict() for name, part in self._parts().items()}
-        parts |= {name: _plain(parts[name]) for name in parts.keys() & {"optimizer", "scheduler"}}
+        for name in parts.keys() & {"optimizer", "scheduler"}:
+            try:
+                parts[name] = _plain(parts[name])
+            except TypeError as error:
+                warnings.warn(f"the {name} is not saved, so cannot resume: {error}", stacklevel=2)
+                parts[name] = None
         return parts | {"setup": sorted(self._setup())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -207,9 +211,11 @@ class Trainer:
                 "the saved run was set up differently; one of the two trainers has "
                 + " and the other ".join(sorted(differing)[:2])
             )
+        if lost := [name for name in self._parts() if state.get(name, {}) is None]:
+            raise ValueError(f"the run cannot resume, as its {lost[0]} could not be saved")
         saved, groups = state["optimizer"]["param_groups"], self.optimizer.param_groups
         if len(saved) == len(groups) == 2 and len(saved[1]["params"]) > len(groups[1]["params"]):
-            # Version 1 gave the fused classifier the second rate too, and its runs go on that way.
+            # The saved run had the fused classifier at the second rate too, and goes on that way.
             groups[0]["params"], groups[1]["params"] = _by_rate(self._terms, usual_rate=())
         for name, part in self._parts().items():
             if state.get(name):
@@ -291,12 +297,17 @@ def _own(optimizer: Any, objective: Objective) -> Optimizer:
 
 
 def _plain(state: Any) -> Any:
-    """With Python's numbers for NumPy's, which a schedule often gives, but would be pickled."""
-    if type(state) in (dict, Counter):
-        return type(state)({_plain(key): _plain(value) for key, value in state.items()})
-    if type(state) in (list, tuple):
+    """With Python's numbers for NumPy's. Other objects could only be read back by running code."""
+    if isinstance(state, dict):
+        kind = Counter if isinstance(state, Counter) else dict
+        return kind({_plain(key): _plain(value) for key, value in state.items()})
+    if type(state) in (list, tuple, set):
         return type(state)(map(_plain, state))
-    return state.item() if isinstance(state, np.generic) else state
+    if isinstance(state, np.generic):
+        return state.item()
+    if not isinstance(state, Tensor | torch.dtype | torch.Size | int | float | str | None):
+        raise TypeError(f"it must hold tensors and plain values, got a {type(state).__name__}")
+    return state
 
 
 def _crashes_onednn(layer: nn.Module) -> bool:

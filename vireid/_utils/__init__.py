@@ -1,0 +1,56 @@
+"""What several packages share. This file checks plain arguments and extras, and loads no torch."""
+
+import importlib
+from collections.abc import Collection, Iterable, Sequence
+from importlib.util import find_spec
+from numbers import Integral
+from types import ModuleType
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> None:
+    """Require a whole number of at least ``minimum``."""
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
+    """Require one of ``choices``."""
+    if value not in list(choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    """Require an instance of ``kind``."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def some(items: Sequence[object], limit: int = 5) -> str:
+    """The first few of ``items``, for a message."""
+    more = f" and {len(items) - limit:,} more" if len(items) > limit else ""
+    return ", ".join(map(str, items[:limit])) + more
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional module, or say how to install the extra that holds it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{module} is needed for this and could not be imported ({error}). "
+            f'In the vireid checkout, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def track(items: Iterable[Item], label: str, total: int, show: bool | None) -> Iterable[Item]:
+    """Wrap ``items`` in a progress bar; with None, only a long job, and only if tqdm is there."""
+    if show is None:
+        show = total > 1 and find_spec("tqdm") is not None
+    if not show:
+        return items
+    return require("tqdm.auto", "progress").tqdm(items, desc=label, total=total, leave=False)

@@ -1,0 +1,291 @@
+"""A table of results: sorting reports into its methods and settings, and the notes below it."""
+
+import csv
+import glob
+import io
+import os
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from vireid._utils import check_choice, check_count
+from vireid._utils.benchmarks import look_up
+from vireid._utils.files import StrPath, atomic_write
+from vireid.evaluation._typeset import Grid, csv_text, latex, markdown
+from vireid.evaluation.report import (
+    COLUMNS,
+    PROTOCOL,
+    Report,
+    load_reports,
+    reranker_phrases,
+    setting_phrases,
+    trained_warning,
+)
+from vireid.evaluation.summary import Spread, Summary, summarize
+
+Source = Report | StrPath
+Sources = Source | Iterable[Source]
+Place = tuple[str, str]  # A method and a setting.
+CSV_DECIMALS = 6
+HEADINGS = {
+    "mode=all": "all-search",
+    "mode=indoor": "indoor",
+    "shots=1": "single-shot",
+    "shots=10": "multi-shot",
+    "query=infrared": "infrared to visible",
+    "query=visible": "visible to infrared",
+}
+
+
+@dataclass(frozen=True)
+class ResultsTable:
+    """The result of :func:`results_table`, in per cent. ``str(table)`` is its Markdown.
+
+    Attributes:
+        summaries: A :class:`Summary` for each ``(method, setting)`` that has reports.
+        columns: The figures shown for each setting, such as ``"rank1"`` and ``"mean_ap"``.
+        decimals: Digits after the point, in Markdown and LaTeX.
+
+    Example:
+        >>> from vireid.metrics import Scores
+        >>> report = Report(Scores([0.5] * 20, 0.4, 0.3, 5, 0), None, {"dataset": "llcm"})
+        >>> table = results_table({"Mine": report})
+        >>> table.summaries["Mine", "LLCM"].plain["mean_ap"].mean
+        0.4
+        >>> table.to_latex().count("Mine & 50.0 & 40.0")
+        1
+        >>> table.save("results.csv")
+    """
+
+    summaries: dict[tuple[str, str], Summary]
+    columns: tuple[str, ...]
+    decimals: int
+
+    def to_markdown(self) -> str:
+        """A caption, a pipe table and a list of notes."""
+        return markdown(self._grid())
+
+    def to_latex(self) -> str:
+        """A ``table`` environment with its caption and notes. It needs the booktabs package.
+
+        Names in other scripts, such as Chinese, need XeLaTeX or LuaLaTeX and a font for them.
+        """
+        return latex(self._grid())
+
+    def to_csv(self) -> str:
+        """A line for each method, setting and ranking, with means and deviations as numbers.
+
+        A name that a spreadsheet would convert, such as ``007`` or ``=1+1``, follows an apostrophe.
+        """
+        file = io.StringIO()
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        titles = [f"{COLUMNS[one]} {part}" for one in self.columns for part in Spread._fields]
+        names = ["Method", "Setting", "Ranking"]
+        writer.writerow([*names, "Runs", *titles, "Warning", "Protocol", "Re-ranker's options"])
+        for place, summary in self.summaries.items():
+            about = "; ".join(_warnings(summary).values()), ", ".join(_protocol_phrases(summary))
+            options = reranker_phrases(summary)
+            for ranking, figures in summary.rows.items():
+                numbers = [
+                    None if value is None else round(100 * value, CSV_DECIMALS)
+                    for column in self.columns
+                    for value in figures[column]
+                ]
+                cells = [*place, ranking, summary.runs, *numbers, *about, options.get(ranking)]
+                writer.writerow([csv_text(one) if isinstance(one, str) else one for one in cells])
+        return file.getvalue()
+
+    def save(self, path: StrPath) -> None:
+        """Write a ``.md``, ``.tex`` or ``.csv`` file, atomically, in UTF-8."""
+        formats = {".md": self.to_markdown, ".tex": self.to_latex, ".csv": self.to_csv}
+        suffix = Path(path).suffix.lower()
+        check_choice(f"the suffix of {path}", suffix, formats)
+        text = formats[suffix]()
+        needs_mark = suffix == ".csv" and not text.isascii()  # Or Excel guesses another encoding.
+        with atomic_write(path) as file:
+            file.write(text.encode("utf-8-sig" if needs_mark else "utf-8"))
+
+    def __str__(self) -> str:
+        return self.to_markdown().rstrip()
+
+    def _grid(self) -> Grid:
+        settings = list(dict.fromkeys(setting for _, setting in self.summaries))
+        rankings: dict[str, dict[str, None]] = {}
+        for (method, _), summary in self.summaries.items():
+            rankings.setdefault(method, {}).update(dict.fromkeys(summary.rows))
+        is_named, is_reranked = any(rankings), any(len(own) > 1 for own in rankings.values())
+        shown = slice(0 if is_named else 1, 2 if is_reranked or not is_named else 1)
+        rows = [
+            sum((self._cells(method, ranking, one) for one in settings), [method, ranking][shown])
+            for method, own in rankings.items()
+            for ranking in own
+        ]
+        caption = "Scores in per cent."
+        if any(summary.runs > 1 for summary in self.summaries.values()):
+            caption = "Scores in per cent, as mean ± sample standard deviation over runs."
+        titles = [COLUMNS[column] for column in self.columns]
+        names = ["Method", "Ranking"][shown]
+        return Grid(caption, names, settings, titles, rows, _notes(self.summaries))
+
+    def _cells(self, method: str, ranking: str, setting: str) -> list[str]:
+        summary = self.summaries.get((method, setting))
+        if summary is None or ranking not in summary.rows:
+            return ["–"] * len(self.columns)
+        figures, marks = summary.rows[ranking], "".join(_warnings(summary))
+        return [f"{figures[column]:.{self.decimals}f}{marks}" for column in self.columns]
+
+
+def results_table(
+    reports: Sources | Mapping[str, Sources],
+    *,
+    columns: Sequence[str] = ("rank1", "mean_ap"),
+    decimals: int = 1,
+) -> ResultsTable:
+    """A table for a paper: a row for each method and re-ranker, and columns for each protocol.
+
+    A method's reports of one protocol are its runs. :func:`summarize` averages them, and refuses
+    them if they differ in flip or re-ranking. An incomplete RegDB is marked †, and a score of
+    people whom the model trained on ‡. Notes give the protocol, flip and re-ranking settings.
+
+    Args:
+        reports: One method's reports, their files, or patterns such as ``"runs/*/report.json"``.
+            For several methods, ``{name: reports}``.
+        columns: Any of ``rank1``, ``rank5``, ``rank10``, ``rank20``, ``mean_ap`` and
+            ``mean_inp``, or their titles, such as ``Rank-1`` and ``mAP``.
+        decimals: Digits after the point, in Markdown and LaTeX.
+
+    Example:
+        >>> from vireid.metrics import Scores
+        >>> reports = [
+        ...     Report(Scores([ap] * 20, ap, ap, 5, 0), None, {"mode": mode, "flip": False})
+        ...     for mode, ap in (("all", 0.7), ("all", 0.8), ("indoor", 0.9))
+        ... ]
+        >>> print(results_table({"Mine": reports}, columns=["mAP"]))
+        Scores in per cent, as mean ± sample standard deviation over runs.
+        <BLANKLINE>
+        | Method | all-search: mAP | indoor: mAP |
+        | ------ | --------------: | ----------: |
+        | Mine   |      75.0 ± 7.1 |        90.0 |
+        <BLANKLINE>
+        - Throughout: flip=False.
+        - For all-search: runs=2, mode=all.
+        - For indoor: runs=1, mode=indoor.
+        - No re-ranking.
+    """
+    check_count("decimals", decimals, 0)
+    keys = {name: key for key, title in COLUMNS.items() for name in (key, title)}
+    if not (names := [columns] if isinstance(columns, str) else list(columns)):
+        raise ValueError("columns must name at least one figure, got none")
+    for name in names:
+        check_choice("each of columns", name, keys)
+    runs: dict[tuple[str, tuple[str, ...]], list[Report]] = {}
+    methods = reports if isinstance(reports, Mapping) else {"": reports}
+    if not methods or len(set(map(str, methods))) < len(methods):
+        raise ValueError(f"reports must name one or more different methods, got {list(methods)}")
+    for method, sources in methods.items():
+        for report in _reports_in(sources):
+            runs.setdefault((str(method), _protocol(report)), []).append(report)
+    protocols, summaries = {protocol for _, protocol in runs}, {}
+    for (method, protocol), own in runs.items():
+        setting = _heading(protocol, protocols)
+        try:
+            summaries[method, setting] = summarize(own)
+        except ValueError as error:
+            raise ValueError(f"{method or 'the runs'} on {setting}: {error}") from None
+    return ResultsTable(summaries, tuple(dict.fromkeys(keys[name] for name in names)), decimals)
+
+
+def _protocol(report: Report) -> tuple[str, ...]:
+    """The dataset's title, and then each of the protocol's other settings in words."""
+    phrases = (f"{name}={report.settings.get(name)}" for name in PROTOCOL if name != "dataset")
+    title = look_up(report.settings.get("dataset"))[1].title
+    return title, *(HEADINGS.get(phrase, phrase) for phrase in phrases)
+
+
+def _heading(protocol: tuple[str, ...], protocols: Collection[tuple[str, ...]]) -> str:
+    """Only the words that tell ``protocol`` from the others; the notes give the rest."""
+    words = []
+    for index, word in enumerate(protocol):
+        alike = [other for other in protocols if other[index] == word]
+        if len(alike) < len(protocols):
+            words.append(word)
+        protocols = alike
+    return ", ".join(words) or protocol[0]
+
+
+def _reports_in(sources: Sources) -> list[Report]:
+    """The reports given, and those in the files that the paths and patterns name."""
+    is_one = isinstance(sources, str) or not isinstance(sources, Iterable)
+    given: Any = [sources] if is_one else sources
+    found: list[Any] = []
+    for source in given:
+        if not isinstance(source, Report | str | os.PathLike):
+            raise TypeError(f"reports must hold reports or files, got {type(source).__name__}")
+        if not (matches := [source] if isinstance(source, Report) else matching_files(source)):
+            raise FileNotFoundError(f"expected a report's file, found none at {source}")
+        found += matches
+    if not found:
+        raise ValueError("reports must hold at least one report, got none")
+    if twice := [one for one, count in Counter(found).items() if count > 1]:
+        name = twice[0] if isinstance(twice[0], Path) else "a report"
+        raise ValueError(f"{name} is given twice, and would count as two runs")
+    opened = (load_reports(one) if isinstance(one, Path) else [one] for one in found)
+    return [report for reports in opened for report in reports]
+
+
+def matching_files(pattern: StrPath) -> list[Path]:
+    text = os.path.expanduser(pattern)  # noqa: PTH111 (Path would turn "" into ".")
+    for wanted in (glob.escape(text), text):  # A real name such as "run[1]" is no pattern.
+        if found := glob.glob(wanted, recursive=True):  # noqa: PTH207 (it may be absolute)
+            return sorted(Path(name).resolve() for name in found)
+    return []
+
+
+def _warnings(summary: Summary) -> dict[str, str]:
+    """Why these figures cannot be compared with published ones, by the mark that they get."""
+    partial = summary.partial and f"PARTIAL: {summary.partial}"
+    found = {"†": partial, "‡": trained_warning(summary.settings)}
+    return {mark: warning for mark, warning in found.items() if warning}
+
+
+def _protocol_phrases(summary: Summary) -> list[str]:
+    """The settings that all runs share. A flip that nobody recorded is not left to be guessed."""
+    flip = summary.settings.get("flip")
+    return setting_phrases({**summary.settings, "flip": "unrecorded" if flip is None else flip})
+
+
+def _notes(summaries: Mapping[Place, Summary]) -> list[str]:
+    """Sentences that give each fact once, with the methods or settings that it holds for."""
+    holders: dict[tuple[str, str], list[Place]] = defaultdict(list)
+    for place, summary in summaries.items():
+        facts = [("warning", f"{mark} {text}") for mark, text in _warnings(summary).items()]
+        facts += [("setting", one) for one in (f"runs={summary.runs}", *_protocol_phrases(summary))]
+        facts += [("rerank", f"Re-ranker {a}: {b}") for a, b in reranker_phrases(summary).items()]
+        for fact in facts:
+            holders[fact].append(place)
+    by_scope: dict[str, list[str]] = {"Throughout": []}
+    sentences: dict[str, list[str]] = {"warning": [], "rerank": []}
+    for (kind, text), places in holders.items():
+        scope = _scope(places, summaries)
+        if kind == "setting":
+            by_scope.setdefault(f"For {scope}" if scope else "Throughout", []).append(text)
+        else:
+            sentences[kind].append(f"{text} ({scope})." if scope else f"{text}.")
+    shared = [f"{scope}: {', '.join(phrases)}." for scope, phrases in by_scope.items() if phrases]
+    return [*sentences["warning"], *shared, *(sentences["rerank"] or ["No re-ranking."])]
+
+
+def _scope(places: list[Place], every: Collection[Place]) -> str:
+    """The shortest name for ``places``: nothing, whole settings, whole methods, or each pair."""
+    if len(places) == len(every):
+        return ""
+    for part in (1, 0):
+        names = dict.fromkeys(place[part] for place in places)
+        if sum(place[part] in names for place in every) == len(places):
+            return "; ".join(names)
+    return "; ".join(f"{method} on {setting}" for method, setting in places)
+
+
+# @take evaluation/_notes.py _scope

@@ -1,1 +1,0 @@
-"""The neighbour search and the sparse algebra that every re-ranker shares."""
