@@ -2,10 +2,9 @@
 
 import math
 import os
-from collections import ChainMap
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import islice, tee
+from itertools import chain, tee
 from operator import length_hint
 from typing import NamedTuple
 
@@ -103,7 +102,8 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
             raise ValueError(f"{lacking[0].paths[0]} has no shape map: give the reader `shapes`")
         self._records, self._labels = records, class_labels(records)
         self._size, self._resample, self._range = image_size, resample, value_range
-        self._channels = 4 if (not lacking if shapes is None else shapes) else 3
+        has_shapes = not lacking if shapes is None else shapes
+        self._layout = (4 if has_shapes else 3, *map(int, image_size))
         self._frames = FRAMES_PER_TRACKLET if any(len(r.paths) > 1 for r in records) else 1
 
     def __len__(self) -> int:
@@ -111,10 +111,9 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
 
     def __getitem__(self, index: int) -> Batch | BatchWithoutShapes:
         rng = np.random.default_rng(index.seed) if isinstance(index, SeededIndex) else None
-        frames = self._frames_of([index], rng)
-        decoded = self._decode(frames)
-        pixels = torch.from_numpy(np.stack([decoded[frame] for frame in frames])).squeeze(0)
-        images, *shapes = pixels.split(3, dim=-3)
+        pixels = torch.empty(self._frames, *self._layout, dtype=torch.uint8)
+        self._decode(self._frames_of([index], rng), pixels.numpy())
+        images, *shapes = pixels.squeeze(0).split(3, dim=-3)
         infrared, label = map(torch.tensor, self._modality_and_label(index))
         if shapes:
             return Batch(images, shapes[0], infrared, label)
@@ -130,16 +129,14 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
         record = self._records[index]
         return record.modality == "infrared", self._labels[record.identity]
 
-    def _decode(self, frames: Iterable[Frame]) -> Decoded:
-        """Each frame's ``(channels, H, W)`` pixels. A shape map is its image's fourth channel."""
-        decoded = {frame: np.empty((self._channels, *self._size), np.uint8) for frame in frames}
-        for (index, frame), pixels in decoded.items():
+    def _decode(self, frames: list[Frame], rows: Iterable[np.ndarray]) -> None:
+        """Fill a ``(channels, H, W)`` row for each frame. A shape map is the fourth channel."""
+        for (index, frame), pixels in zip(frames, rows, strict=False):
             record = self._records[index]
             image = load_image(record.paths[frame], self._size, self._resample, self._range)
             pixels[:3] = image.transpose(2, 0, 1)
-            if self._channels == 4:
+            if len(pixels) == 4:
                 pixels[3] = load_shape(record.shape_paths[frame], self._size)
-        return decoded
 
 
 class Loader:
@@ -186,8 +183,8 @@ class Loader:
         self._pictures = pictures = ImageDataset(
             records, image_size, resample=resample, value_range=value_range, shapes=shapes
         )
-        self._device, self.frames = torch.device(device), pictures._frames
-        self._layout = (pictures._channels, *map(int, image_size))
+        self.frames, self._layout = pictures._frames, pictures._layout
+        self._device = torch.device(device)
         self._cache: Decoded = {}
         self._capacity = cache_bytes // math.prod(self._layout)
 
@@ -201,10 +198,13 @@ class Loader:
             uncached = min(uncached, sum(map(length_hint, indices)) * self.frames)
         workers = min(usable_cores(), uncached // PICTURES_PER_WORKER) if can_fork() else 0
         plans, ahead = tee(self._plan(rows, seed, step) for step, rows in enumerate(indices))
-        wanted = ([frame for frame in plan if frame not in self._cache] for plan in ahead)
         decoded: Generator[Decoded, None, None] = ({} for _ in ahead)
-        if workers > 1:
-            decoded = in_processes(self._pictures._decode, wanted, workers)
+        if workers > 1 and (first := next(ahead, None)):
+            wanted = (
+                [f for f in set(one) if f not in self._cache] for one in chain([first], ahead)
+            )
+            layout = (len(first), *self._layout)
+            decoded = in_processes(self._pictures._decode, wanted, layout, workers)
         device, on_gpu = self._device, self._device.type == "cuda"
         ready = in_threads(self._assemble, zip(plans, decoded, strict=True), device)
         with closing(decoded), closing(ready):
@@ -224,11 +224,14 @@ class Loader:
 
     def _assemble(self, job: tuple[list[Frame], Decoded]) -> list[Tensor]:
         (frames, decoded), pinned = job, self._device.type == "cuda"
-        known = ChainMap(decoded, self._cache)
-        decoded |= self._pictures._decode(frame for frame in frames if frame not in known)
-        self._cache.update(islice(decoded.items(), max(0, self._capacity - len(self._cache))))
         pixels = torch.empty(len(frames), *self._layout, dtype=torch.uint8, pin_memory=pinned)
-        np.stack([known[frame] for frame in frames], out=pixels.numpy())
+        for frame, row in zip(frames, pixels.numpy(), strict=True):
+            if (known := self._cache.get(frame, decoded.get(frame))) is None:
+                self._pictures._decode([frame], [decoded.setdefault(frame, row)])
+            else:
+                row[:] = known
+            if frame not in self._cache and len(self._cache) < self._capacity:
+                self._cache[frame] = row.copy()
         rows = [self._pictures._modality_and_label(index) for index, _ in frames[:: self.frames]]
         columns = [torch.tensor(column, pin_memory=pinned) for column in zip(*rows, strict=True)]
         return [pixels.unflatten(0, (-1, self.frames)).squeeze(1), *columns]

@@ -1,6 +1,8 @@
 """Doing jobs ahead of need, in threads or in the workers of torch's DataLoader."""
 
 import gc
+import math
+import mmap
 import multiprocessing
 import os
 import sys
@@ -10,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch.utils import data
 
@@ -51,31 +54,39 @@ def in_threads(
 
 
 def in_processes(
-    work: Callable[[Job], Result], jobs: Iterable[Job], count: int
-) -> Generator[Result, None, None]:
-    """``map(work, jobs)`` in ``count`` workers, for work that is mostly Python's own.
+    fill: Callable[[list[Job], np.ndarray], object],
+    jobs: Iterable[list[Job]],
+    layout: tuple[int, ...],
+    count: int,
+) -> Generator[dict[Job, np.ndarray], None, None]:
+    """Run ``fill(keys, rows)`` in ``count`` workers, and yield each key's row of uint8 pixels.
 
-    Arrays come back through a pipe, which a container's small /dev/shm does not limit.
+    Threads cannot share this work, as small pictures are mostly Python's. Pixels come back in
+    anonymous shared memory: a pipe is slower, and a container's /dev/shm too small. Its blocks of
+    ``layout`` are reused, so a result lasts only while :func:`in_threads` may hold it.
     """
+    blocks = 2 * count + usable_cores() + 3
+    shared = np.frombuffer(mmap.mmap(-1, blocks * math.prod(layout)), np.uint8).reshape(-1, *layout)
 
     class Jobs(data.Dataset[Any]):
         def __getitem__(self, job: Any) -> Any:
             try:
-                return work(job)
+                fill(job[1], shared[job[0] % blocks])
             except (OSError, ValueError, MemoryError) as error:
                 return error  # Raised here, its one line would become a traceback.
+            return job[1]
 
     workers = data.DataLoader(
         Jobs(),
         batch_size=None,
-        sampler=jobs,
+        sampler=enumerate(keys[: layout[0]] for keys in jobs),
         num_workers=count,
         collate_fn=lambda result: result,
         worker_init_fn=lambda _: gc.freeze(),  # Freeing the parent's CUDA garbage kills a worker.
         multiprocessing_context="fork",
         generator=torch.Generator(),  # Or it would draw a seed from the global one.
     )
-    for result in workers:
-        if isinstance(result, Exception):
-            raise result
-        yield result
+    for step, keys in enumerate(workers):
+        if isinstance(keys, Exception):
+            raise keys
+        yield dict(zip(keys, shared[step % blocks], strict=False))
