@@ -62,7 +62,14 @@ def test_a_stated_range_belongs_to_the_model(tmp_path):
     assert first.digests != second.digests == third.digests
 
 
-@pytest.mark.parametrize("values", [(3, 3), (5, 1), (0, np.inf), (1, 2, 3), 7])
+def test_a_range_may_be_of_the_sensor_s_own_type():
+    stated = np.int16([-20_000, 30_000])
+    assert np.array_equal(*(load_image(SCENE, value_range=r) for r in (stated, stated.tolist())))
+
+
+@pytest.mark.parametrize(
+    "values", [(3, 3), (5, 1), np.uint16([5, 1]), (0, np.inf), (1, 2, 3), 7, ("1", "2")]
+)
 def test_a_bad_range_is_named(values):
     with pytest.raises(ValueError, match="value_range"):
         load_image(SCENE, value_range=values)

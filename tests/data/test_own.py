@@ -143,6 +143,7 @@ SAVED_AS = {
     "padded": lambda root: table_text(root, ";").replace(";", " ; "),
     "decomposed accents": lambda root: unicodedata.normalize("NFD", table_text(root)),
     "pasted names": lambda root: table_text(root).replace(",Ana María,v", ",Ana\xa0María\u200b,v"),
+    "wrapped": lambda root: table_text(root).replace(",Ana María,v", ',"Ana\nMaría",v'),
     "backslashes": lambda root: table_text(root).replace("/", "\\"),
     "other words": lambda root: (
         table_text(root)

@@ -5,6 +5,7 @@ is optional. A level that holds only words such as train and test may stand anyw
 """
 
 import csv
+import io
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -134,7 +135,7 @@ def _without_split_levels(paths: list[Names]) -> tuple[list[Part | None], list[N
 
 def read_table(path: Path) -> list[tuple[int, dict[str, str]]]:
     """Each row's line number and its cells by column; an optional cell may be empty."""
-    lines = read_text(path).split("\n")
+    lines = io.StringIO(read_text(path)).readlines()
     delimiter, start, header = _find_header(path, lines)
     columns = _columns(header)
     for column, places in columns.items():

@@ -110,7 +110,10 @@ def check_image_size(size: Any, name: str = "image_size") -> None:
 
 
 def check_value_range(values: Any) -> None:
-    if values is not None and not (np.shape(values) == (2,) and 0 < np.diff(values)[0] < np.inf):
+    if values is None:
+        return
+    is_pair = np.shape(values) == (2,) and np.asarray(values).dtype.kind in "iuf"
+    if not (is_pair and -np.inf < values[0] < values[1] < np.inf):
         raise ValueError(f"value_range must be (low, high), in rising order; got {values!r}")
 
 
@@ -160,7 +163,7 @@ def _levels(name: object, values: np.ndarray, value_range: Range | None) -> np.n
     if values.ndim == 3 and not (np.abs(np.diff(values, axis=2)) > 0).any():
         values = values[..., 0]
     if value_range is not None and values.ndim == 2:
-        low, high = value_range
+        low, high = map(float, value_range)  # A difference of 16-bit numbers may overflow.
     elif low >= 0 and high <= 1:
         low, high = 0, 1
     elif low >= 0 and high <= 255 and not (values % 1 > 0).any():
