@@ -95,6 +95,11 @@ def test_maps_follow_their_images_as_namesakes_come_and_go(make, images, maps):
     assert body_rows(maps / "a.bmp.png") == 12
 
 
+def test_a_range_may_be_an_array(images, maps):
+    for stated in (np.array([0, 4095]), (0, 4095)):
+        assert len(make_shapes(images, maps, Bright(), size=SIZE, value_range=stated).maps) == 2
+
+
 def test_the_contact_sheet_replaces_no_map(make, images):
     draw(images / "contact_sheet.png", 6)
     assert body_rows(make().maps[images / "contact_sheet.png"]) == 6
