@@ -175,8 +175,9 @@ def test_csv_finds_shape_maps_in_each_way(tree):
         assert read_csv(save(root.parent / "c.csv", text), shapes).train == expected
 
 
-def test_csv_cameras_are_text(tree):
-    text = "Cam,path,id,modality\n01,visible/Bo/0.jpg,Bo,rgb\n,infrared/Bo/0.jpg,Bo,ir\n"
+@pytest.mark.parametrize("unknown", ["", "NaN", "#N/A"])
+def test_csv_cameras_are_text(tree, unknown):
+    text = f"Cam,path,id,modality\n01,visible/Bo/0.jpg,Bo,rgb\n{unknown},infrared/Bo/0.jpg,Bo,ir\n"
     dataset = read_csv(save(tree[0] / "people.csv", text), test_fraction=1)
     assert [r.camera for r in dataset.test] == ["infrared", "01"]
 

@@ -103,10 +103,10 @@ def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
     for kind, modality in kinds.items():
         train += _from_list(tree, f"train_{kind}.txt", modality)
         parent = existing_folder(f"test_{kind}", tree.root / f"test_{kind}")
-        numbers = {parent / f"cam{number}": number for number in LLCM_CAMERAS["visible"]}
-        folders = [parent / name for name in list_folder(parent)[0]]
-        cameras += [(folder, modality, numbers[folder]) for folder in folders if folder in numbers]
-        tree.ignored += [folder for folder in folders if folder not in numbers]
+        numbers = {f"cam{number}": number for number in LLCM_CAMERAS["visible"]}
+        names = list_folder(parent)[0]
+        cameras += [(parent / name, modality, numbers[name]) for name in names if name in numbers]
+        tree.ignored += [parent / name for name in names if name not in numbers]
         # The folders define the test set, but an optional list shows what they should hold.
         if (tree.root / "idx" / f"test_{kind}.txt").exists():
             listed = _from_list(tree, f"test_{kind}.txt", modality)
@@ -164,9 +164,8 @@ def _from_folders(
     """The listed identities' images in ``camera/identity/``, by identity, camera and name."""
     if optional and not any(map(Path.exists, lists)):
         return []
-    found: dict[int, list[Record]] = {
-        identity: [] for identity in sorted(set().union(*map(read_numbers, lists)))
-    }
+    listed = {identity for file in lists for identity in read_numbers(file)}
+    found: dict[int, list[Record]] = {identity: [] for identity in sorted(listed)}
     for parent, modality, camera in cameras:
         for name in list_folder(existing_folder(parent.name, parent))[0]:
             if name.isdecimal() and (identity := int(name)) in found:
@@ -231,13 +230,16 @@ def _tracklets(tree: Tree, lists: Path, part: str) -> list[Record]:
         if last - first + 1 < VCM_MIN_FRAMES:
             records.append(Record((), 0, modality))
             continue
-        named = (VCM_FRAME.fullmatch(line) for _, line in lines[first - 1 : last])
-        frames = [match.groups() if match else ("",) * 4 for match in named]
+        frames = []
+        for at, name in lines[first - 1 : last]:
+            if not (match := VCM_FRAME.fullmatch(name)):
+                raise ValueError(f"{name_file}, line {at}: {name!r} is not like 0001M1D3T2F15.jpg")
+            frames.append(match.groups())
         person, kind, folder, _ = frames[0]
-        if not kind or (kind == "1") != (code == 1) or len({frame[:3] for frame in frames}) > 1:
+        if (kind == "1") != (code == 1) or len({frame[:3] for frame in frames}) > 1:
             raise ValueError(
                 f"{track_file}, line {number}: names {first} to {last} of {name_file.name} must "
-                f"be {modality} frames of one person and camera, named like 0001M1D3T2F15.jpg"
+                f"be {modality} frames of one person and camera"
             )
         where = locate(person, "ir" if code == 1 else "rgb", folder)
         records.append(tree.record(where, [f[3] for f in frames], int(person), modality, camera))

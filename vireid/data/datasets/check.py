@@ -62,9 +62,8 @@ class DatasetReport:
     def __str__(self) -> str:
         lines = [f"{self.name:<28}{'found':>9}{'published' if self.published else '':>11}".rstrip()]
         for what, count in self.counts.items():
-            expected = self.published.get(what)
-            beside = "" if expected is None else f"{expected:>11,}"
-            lines.append(f"{what:<28}{count:>9,}{beside}")
+            published = f"{self.published[what]:>11,}" if what in self.published else ""
+            lines.append(f"{what:<28}{count:>9,}{published}")
         if any(self.counts[what] != count for what, count in self.published.items()):
             lines.append("The counts differ from the published ones.")
             if self.name == "vcm":
@@ -113,8 +112,6 @@ def check_dataset(
     for found in track(inspected, "Checking", len(tasks), progress):
         for fault, path in found:
             faults[fault].append(path)
-    if any(record.shape_paths for record in records):
-        faults[UNLISTED] = [r.paths[0] for r in dataset.train if not r.shape_paths]
     counts = {}
     validation = {"validation": dataset.val} if dataset.val else {}
     for part, group in {"training": dataset.train, **validation, "test": dataset.test}.items():
@@ -127,8 +124,9 @@ def check_dataset(
     maps = sum(len(record.shape_paths) for record in records)
     counts["shape maps"] = maps - len(faults["missing shape maps"])
     if maps:
-        bare = (record for record in dataset.test if not record.shape_paths)
-        counts["test images without a map"] = sum(len(record.paths) for record in bare)
+        faults[UNLISTED] = [r.paths[0] for r in dataset.train if not r.shape_paths]
+        unmapped = (record for record in dataset.test if not record.shape_paths)
+        counts["test images without a map"] = sum(len(record.paths) for record in unmapped)
     unpaired = sorted({record.identity for record in records} - paired_people(records))
     published = dict(PUBLISHED.get(dataset.name, {}))
     remarks = unpaired, dataset.ignored, str(dataset)

@@ -8,10 +8,9 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 from vireid._utils.files import read_text
 from vireid.data.datasets.records import Modality
@@ -47,15 +46,6 @@ Names = tuple[str, ...]
 Part = tuple[str, str | None]  # The set of people, and the picture's role in it.
 
 
-class Place(NamedTuple):
-    """What a folder's path says about the pictures in it."""
-
-    part: Part | None
-    modality: Modality
-    identity: str
-    camera: str
-
-
 def _letters(word: str) -> str:
     return re.sub(r"[\W_]", "", word.casefold())
 
@@ -76,6 +66,7 @@ def words_in(name: str) -> Names:
     """``test_query`` and ``train_rgb`` say what two levels of folders would."""
     words = tuple(re.split(r"[\W_]+", name))
     parts = [part for word in words if (part := part_of(word))]
+    # Each word must say something else: the set, the role or the modality.
     kinds = len({part in ROLES for part in parts}) + any(map(modality_of, words))
     return words if kinds == len(words) else (name,)
 
@@ -87,14 +78,15 @@ def stated_part(names: Iterable[str]) -> Part | None:
     return (sets[-1], next((part for part in parts if part in ROLES), None)) if parts else None
 
 
-def read_layout(root: Path, folders: Sequence[Path]) -> list[Place]:
-    """The place of each folder of pictures under ``root``."""
+def read_layout(
+    root: Path, folders: Sequence[Path]
+) -> Iterator[tuple[Part | None, str, Modality, str]]:
+    """The part, identity, modality and camera of each folder of pictures under ``root``."""
     paths = [sum(map(words_in, folder.relative_to(root).parts), ()) for folder in folders]
     parts, paths = _without_split_levels(paths)
     # A person may be called "Ir", so the level with more modality words decides.
     level = max((0, 1), key=lambda at: sum(bool(p[1:] and modality_of(p[at])) for p in paths))
     cameras_first = all(path[2:] and CAMERA_NAME.fullmatch(path[1 - level]) for path in paths)
-    places = []
     for folder, part, path in zip(folders, parts, paths, strict=True):
         modality = modality_of(path[level]) if path[1:] else None
         if modality is None:
@@ -103,8 +95,8 @@ def read_layout(root: Path, folders: Sequence[Path]) -> list[Place]:
                 f"<identity>/<modality>/ under {root}; a CSV file can list any layout. "
                 f"Modality words are {MODALITY_HELP}"
             )
-        names = [path[1 - level], *path[2:], ""]
-        person = names.pop(cameras_first)
+        first, second = path[1 - level], path[2] if path[2:] else ""
+        person, camera = (second, first) if cameras_first else (first, second)
         # A person may be called Val or Test, but not Train or Gallery.
         if part_of(person) in ("train", *ROLES) or CAMERA_NAME.fullmatch(person):
             raise ValueError(
@@ -112,8 +104,7 @@ def read_layout(root: Path, folders: Sequence[Path]) -> list[Place]:
                 "list the pictures in a CSV file; and folders side by side must all be people, "
                 f"all cameras such as cam1, or all of {', '.join(PART_WORDS)}"
             )
-        places.append(Place(part, modality, person, names[0]))
-    return places
+        yield part, person, modality, camera
 
 
 def _without_split_levels(paths: list[Names]) -> tuple[list[Part | None], list[Names]]:
@@ -133,8 +124,8 @@ def _without_split_levels(paths: list[Names]) -> tuple[list[Part | None], list[N
     return parts, others
 
 
-def read_table(path: Path) -> list[tuple[int, dict[str, str]]]:
-    """Each row's line number and its cells by column; an optional cell may be empty."""
+def read_table(path: Path) -> dict[int, dict[str, str]]:
+    """Each row's cells by column, under its line number; an optional cell may be empty."""
     lines = io.StringIO(read_text(path)).readlines()
     delimiter, start, header = _find_header(path, lines)
     columns = _columns(header)
@@ -148,9 +139,9 @@ def read_table(path: Path) -> list[tuple[int, dict[str, str]]]:
         body.extend((start + rows.line_num, _stripped(cells)) for cells in rows)
     except csv.Error as error:
         raise ValueError(f"{path}, after line {body[-1][0]}: malformed quotes") from error
-    table, width = [], max(place for place, cell in enumerate(header, 1) if cell)
+    table, width = {}, max(place for place, cell in enumerate(header, 1) if cell)
     for line, cells in body:
-        if not any(cells) or cells == header:
+        if not any(cells) or cells == header:  # Joined tables repeat their header.
             continue
         if len(cells) > len(header) and any(cells[width:]):
             raise ValueError(
@@ -163,7 +154,7 @@ def read_table(path: Path) -> list[tuple[int, dict[str, str]]]:
             raise ValueError(f"{path}, line {line}: the {empty[0]} cell is empty")
         if row["identity"] in MISSING:  # All such rows would become one person.
             raise ValueError(f"{path}, line {line}: expected an identity, got {row['identity']}")
-        table.append((line, row))
+        table[line] = row | {"camera": ""} if row["camera"] in MISSING else row
     return table
 
 

@@ -13,23 +13,14 @@ from pathlib import Path
 
 from vireid._utils import check_count, some
 from vireid._utils.files import StrPath
-from vireid.data.datasets.layout import (
-    MODALITY_HELP,
-    PART_WORDS,
-    Part,
-    modality_of,
-    read_layout,
-    read_table,
-    stated_part,
-)
+from vireid.data.datasets import layout
 from vireid.data.datasets.records import Dataset, Record, paired_people
 from vireid.data.datasets.tree import MissingFilesError, Tree, existing_folder, walk_images
 
 DEFAULT_TEST_FRACTION = 0.25
 GOLDEN_STEP = 0x9E3779B97F4A7C15  # 2**64 divided by the golden ratio
 
-
-Stated = list[tuple[Record, Part | None]]  # Each record, and the part that the user put it in.
+Stated = list[tuple[Record, layout.Part | None]]  # Each record, and where the user put it.
 
 
 def read_folder(
@@ -73,9 +64,10 @@ def read_folder(
     found = dict(walk_images(tree.root, skip, tree.ignored))
     tree.ignored += [tree.root / name for name in found.pop(tree.root, ())]
     stated: Stated = []
-    for (folder, names), at in zip(found.items(), read_layout(tree.root, list(found)), strict=True):
-        labels = _label(at.identity), at.modality, _label(at.camera) or None
-        stated += [(tree.record(folder, [name], *labels), at.part) for name in names]
+    places = layout.read_layout(tree.root, list(found))
+    for folder, (part, person, modality, camera) in zip(found, places, strict=True):
+        labels = _label(person), modality, _label(camera) or None
+        stated += [(tree.record(folder, [name], *labels), part) for name in found[folder]]
     return _split(tree, tree.root, stated, test_fraction, seed)
 
 
@@ -108,43 +100,40 @@ def read_csv(
         [('007', 'infrared'), ('007', 'visible')]
     """
     table = Path(file).expanduser().absolute()
-    rows = read_table(table)
+    rows = layout.read_table(table)
     if not rows:
         raise ValueError(f"{table} has a header but lists no images")
     home = table.parent.resolve()
     shape_folder = None if shapes is None else existing_folder("shapes", shapes).resolve()
-    images = [_locate(home, row["path"]) for _, row in rows]
-    listed = any(row["shape"] for _, row in rows)
+    images = [_locate(home, row["path"]) for row in rows.values()]
+    lists_shapes = any(row["shape"] for row in rows.values())
     tree = Tree(home, None)
-    if shape_folder and not listed:  # It mirrors the table's folder, or else the images' own.
+    if shape_folder and not lists_shapes:  # It mirrors the table's folder, or else the images' own.
         top = Path(os.path.commonpath({image.parent for image in images}))
         is_home = top.is_relative_to(home) and (shape_folder / top.relative_to(home)).is_dir()
         tree = Tree(home if is_home else top, shape_folder)
-    has_split = any(row["split"] for _, row in rows)
+    has_split = any(row["split"] for row in rows.values())
     stated: Stated = []
-    first_lines: dict[Path, int] = {}
-    unmapped: dict[Path, int] = {}
-    for (line, row), image in zip(rows, images, strict=True):
-        if first_lines.setdefault(image, line) != line:
-            raise ValueError(f"{table}, line {line}: {image} is also on line {first_lines[image]}")
-        modality, part = modality_of(row["modality"]), stated_part([row["split"]])
+    lines: dict[Path, int] = {}
+    for (line, row), image in zip(rows.items(), images, strict=True):
+        if lines.setdefault(image, line) != line:
+            raise ValueError(f"{table}, line {line}: {image} is also on line {lines[image]}")
+        modality, part = layout.modality_of(row["modality"]), layout.stated_part([row["split"]])
         if modality is None:
-            cause = f"unknown modality {row['modality']!r}. Modality words are {MODALITY_HELP}"
+            cause = f"unknown modality {row['modality']!r}. The words are {layout.MODALITY_HELP}"
             raise ValueError(f"{table}, line {line}: {cause}")
         if has_split and not part:
-            cause = f"expected a split of {', '.join(PART_WORDS)}; got {row['split']!r}"
+            cause = f"expected a split of {', '.join(layout.PART_WORDS)}; got {row['split']!r}"
             raise ValueError(f"{table}, line {line}: {cause}")
         identity, camera = _label(row["identity"]), _label(row["camera"]) or None
         record = tree.record(image.parent, [image.name], identity, modality, camera)
         if row["shape"]:
             shape = _locate(shape_folder or home, row["shape"])
             record = replace(record, shape_paths=(tree.find(shape.parent, shape.name),))
-        elif listed:
-            unmapped[image] = line
         stated.append((record, part))
     dataset = _split(tree, table, stated, test_fraction, seed)
-    if lines := [unmapped[r.paths[0]] for r in dataset.train if r.paths[0] in unmapped]:
-        message = f"{table}, line {some(sorted(lines))}: a training image's shape cell is empty."
+    if lists_shapes and (gaps := [lines[r.paths[0]] for r in dataset.train if not r.shape_paths]):
+        message = f"{table}, line {some(sorted(gaps))}: a training image's shape cell is empty."
         raise MissingFilesError(message, dataset)
     return dataset
 
@@ -169,7 +158,7 @@ def _split(tree: Tree, root: Path, stated: Stated, fraction: float | None, seed:
     if any(record.camera for record, _ in stated):
         stated = [(r if r.camera else replace(r, camera=r.modality), part) for r, part in stated]
     stated.sort(key=lambda at: (at[0].identity, at[0].modality, at[0].camera, str(at[0].paths[0])))
-    records, named = [record for record, _ in stated], {part and part[0] for _, part in stated}
+    records = [record for record, _ in stated]
     paired = paired_people(records)
     if not paired and not any(part and part[1] for _, part in stated):
         visible = {record.identity for record in records if record.modality == "visible"}
@@ -178,8 +167,11 @@ def _split(tree: Tree, root: Path, stated: Stated, fraction: float | None, seed:
             f"{root}: expected identities with images in both modalities, got 0 "
             f"({len(visible)} have visible images and {len(infrared)} infrared ones)"
         )
-    tests_everyone = fraction == 1 and not named.isdisjoint({"train", "val"})
-    if named != {None} and not tests_everyone and (named != {"train"} or fraction is None):
+    sets = {part and part[0] for _, part in stated}
+    # A fraction may divide a lone training set, or make a test set of everyone.
+    divides = fraction is not None and sets == {"train"}
+    tests_everyone = fraction == 1 and not sets.isdisjoint({"train", "val"})
+    if sets != {None} and not divides and not tests_everyone:
         if fraction not in (None, 1):
             raise ValueError(f"{root} states its own split, so leave out test_fraction {fraction}")
         return tree.dataset("folder", root, _stated_parts(root, stated), {"split": "stated"})
@@ -188,11 +180,11 @@ def _split(tree: Tree, root: Path, stated: Stated, fraction: float | None, seed:
     parts: dict[str, list[Record]] = {"train": [], "test": []}
     for record in records:
         parts["train" if places.get(record.identity, -1) >= share else "test"].append(record)
-    advice = "".join(
-        f"; a test fraction of {math.floor(100 * second + 1) / 100} would give two, "
-        "and one of 0 trains on everyone with no score"
-        for second in sorted(places.values())[1:2]
-    )
+    advice = ""
+    if len(places) > 1:
+        enough = math.floor(100 * sorted(places.values())[1] + 1) / 100
+        advice = f"; a test fraction of {enough} would give two, "
+        advice += "and one of 0 trains on everyone with no score"
     settings = {"test_fraction": share, "split_seed": int(seed)}
     return tree.dataset("folder", root, parts, settings, advice, stated=fraction is not None)
 
@@ -218,6 +210,7 @@ def name_digest(name: str, seed: int = 0) -> bytes:
 
 
 def _stated_parts(root: Path, stated: Stated) -> dict[str, list[Record]]:
+    """The records of each part. With no test set, the validation set is tested."""
     scored = "test" if any(part and part[0] == "test" for _, part in stated) else "val"
     parts = defaultdict(list)
     for record, part in stated:

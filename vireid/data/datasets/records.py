@@ -74,20 +74,21 @@ def paired_people(records: Iterable[Record]) -> frozenset[Label]:
 def labels_of(records: Sequence[Record]) -> FeatureSet:
     """The records' labels and all that their protocol needs, around placeholder features."""
     check_records(records)
-    cameras, first = [record.camera for record in records], records[0].source
-    sources = [r.source for r in records if first and r.source and r.source[:3] == first[:3]]
-    first = first if len(sources) == len(records) else None
+    cameras = [record.camera for record in records]
+    sources = [record.source for record in records if record.source]
+    # Records that were made by hand, or are of several datasets, have no dataset's protocol.
+    is_one = len(sources) == len(records) and all(one[:3] == sources[0][:3] for one in sources)
     parts = [source.part for source in sources]
-    has_roles = first and set(parts) <= {"query", "gallery"}
+    has_roles = is_one and set(parts) <= {"query", "gallery"}
     return FeatureSet(
         np.ones((len(records), 1)),
         [record.identity for record in records],
         None if None in cameras else cameras,
         [record.modality for record in records],
         [record.paths[0] for record in records],
-        dataset=first.dataset if first else None,
+        dataset=sources[0].dataset if is_one else None,
         is_query=np.array(parts) == "query" if has_roles else None,
-        settings=dict(first.settings) if first else None,
+        settings=dict(sources[0].settings) if is_one else None,
     )
 
 
@@ -169,14 +170,13 @@ def hold_out(dataset: Dataset, people: Collection[Label]) -> Dataset:
 
 
 def _protocol(test: list[Record], root: Path, advice: str, **options: Any) -> Protocol:
-    labels = labels_of(test) if test else None
-    if labels is not None and labels.is_query is not None:
-        found = set(labels.identities[labels.is_query]) & set(labels.identities[~labels.is_query])
-    else:
-        found = set(paired_people(test))
-    if labels is None or len(found) < 2:
+    queries, gallery = (
+        {record.identity for record in test if record.source and record.source.part == role}
+        for role in ("query", "gallery")
+    )
+    if len(found := queries & gallery if queries else paired_people(test)) < 2:
         raise ValueError(
             f"{root}: a score needs at least two test people who are among both the queries and "
             f"the gallery, got {len(found)}{advice}"
         )
-    return choose_protocol(labels, **options)
+    return choose_protocol(labels_of(test), **options)

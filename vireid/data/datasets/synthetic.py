@@ -51,7 +51,7 @@ def synthetic_dataset(
     if folder is None:
         folder = tempfile.mkdtemp(prefix="vireid-")
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    root = Path(folder)
+    root = Path(folder).expanduser()
     if root.exists() and any(root.iterdir()):
         raise FileExistsError(f"folder must be new or empty, but {root} holds files")
     numbers = range(test_identities + train_identities)
@@ -96,18 +96,15 @@ def _draw_parts(traits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     pen, x = ImageDraw.Draw(canvas), WIDTH / 2
     for side in (-1, 1):
         leg = np.array([[x + side * hips / 2, waist], [x + side * rng.uniform(3, 9), 92]])
-        arm = np.array(
-            [[x + side * shoulders, 22], [x + side * (shoulders + rng.uniform(2, 7)), 54]]
-        )
+        hand = [x + side * (shoulders + rng.uniform(2, 7)), 54]
+        arm = np.array([[x + side * shoulders, 22], hand])
         for (start, end), cover, part in ((leg, 0.3 + hem, BOTTOM), (arm, 0.1 + sleeve, TOP)):
             thickness = round(3 + 3 * limb) + 2 * (part == BOTTOM)
             pen.line([*start, *end], SKIN, thickness - 1)
             pen.line([*start, *(start + min(cover, 1) * (end - start))], part, thickness)
     if skirt < 0.35:
-        flare, length = hips + 6, waist + 14 + 18 * hem
-        pen.polygon(
-            [x - hips, waist, x + hips, waist, x + flare, length, x - flare, length], BOTTOM
-        )
+        flare, low = hips + 6, waist + 14 + 18 * hem
+        pen.polygon([x - hips, waist, x + hips, waist, x + flare, low, x - flare, low], BOTTOM)
     pen.polygon([x - shoulders, 20, x + shoulders, 20, x + hips, waist, x - hips, waist], TOP)
     radius = 4.5 + 2.5 * head
     pen.ellipse([x - radius, 20 - 2.2 * radius, x + radius, 20], SKIN)
@@ -125,9 +122,8 @@ def _draw_parts(traits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _photograph(figure: np.ndarray, body: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """The figure before a blotchy wall, under varying light and with sensor noise."""
-    wall = (
-        rng.uniform(0.15, 0.6, (4, 3, figure.shape[2])).repeat(HEIGHT // 4, 0).repeat(WIDTH // 3, 1)
-    )
+    blotches = rng.uniform(0.15, 0.6, (4, 3, figure.shape[2]))
+    wall = blotches.repeat(HEIGHT // 4, 0).repeat(WIDTH // 3, 1)
     image = np.where(body[..., None], figure, wall) * rng.uniform(0.75, 1.2)
     image += rng.normal(0, 0.04, (HEIGHT, WIDTH, 1))
     return (255 * image.clip(0, 1)).astype(np.uint8).squeeze()

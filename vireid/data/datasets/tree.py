@@ -76,7 +76,7 @@ def walk_images(
     if real not in skip:
         subfolders, images, others = list_folder(folder)
         for name in others:
-            if _is_image(folder / name):
+            if (folder / name).is_file() and _is_image(folder / name):  # A pipe would block.
                 images.append(name)
             elif ignored is not None:
                 ignored.append(folder / name)
@@ -87,13 +87,11 @@ def walk_images(
 
 
 def _is_image(path: Path) -> bool:
-    if not path.is_file():
-        return False
     try:
-        with Image.open(path, formats=("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")):
-            return True
+        Image.open(path, formats=("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM")).close()
     except (OSError, ValueError, Image.DecompressionBombError):
         return False
+    return True
 
 
 def stem(name: str) -> str:
@@ -155,7 +153,7 @@ class Tree:
         self, name: str, root: Path, parts: dict[str, list[Record]], *rest: Any, stated: bool = True
     ) -> Dataset:
         """:func:`assemble`, unless the parts share people or lack files."""
-        for part in parts.keys() - {"train"} if self.absent else ():
+        for part in parts.keys() - {"train"} if self.absent else ():  # Only training needs maps.
             parts[part] = [
                 r if self.absent.isdisjoint(r.shape_paths) else replace(r, shape_paths=())
                 for r in parts[part]
@@ -178,7 +176,7 @@ class Tree:
         return dataset
 
     def _pair(self, folder: Path, mirror: Path) -> dict[str, str]:
-        """The name of each image's map: the one that is there, or else the one that is missed."""
+        """The name of each image's map: the one that is there, or else the usual one."""
         images = [name for name in self._listing(folder) if name.lower().endswith(IMAGE_SUFFIXES)]
         found = {stem(one) + one[len(stem(one)) :].lower(): one for one in self._listing(mirror)}
         maps = {}
