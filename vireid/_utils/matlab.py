@@ -66,7 +66,7 @@ def _require(path: StrPath, variables: Variables, required: Iterable[str]) -> No
 
 
 def _query_and_gallery(path: StrPath, variables: Variables) -> dict[str, Any]:
-    # To pass over cameras under another name would change the score without a word.
+    # Ignoring cameras that have another name would silently change the score.
     cameras = {name for name in variables if "cam" in name.lower() and np.size(variables[name])}
     if unread := sorted(cameras - {"query_cam", "gallery_cam"}):
         raise ValueError(

@@ -49,7 +49,7 @@ def deep_values(picture: Image.Image | np.ndarray, tags: Mapping[int, Any]) -> n
     """A deep picture's values, as its TIFF tags, if it has any, say that they are meant."""
     values = np.asarray(picture)
     if values.dtype == np.int32 and tags.get(Tag.BitsPerSample) == (32,) and _is_unsigned(tags):
-        values = values.view(np.uint32)  # Pillow has no such mode.
+        values = values.view(np.uint32)  # Pillow has no unsigned 32-bit mode.
     if tags.get(Tag.PhotometricInterpretation) == WHITE_IS_ZERO:
         return 1 - values if values.dtype.kind == "f" else ~values
     return values
@@ -73,6 +73,7 @@ def _tiff_from_pillow(content: bytes) -> Image.Image | None:
 
 
 def _suits_pillow(tags: Any) -> bool:
+    """Whether Pillow reads such a TIFF correctly. The comments say what it does to the others."""
     bits, bands = tags.get(Tag.BitsPerSample, (1,))[0], tags.get(Tag.SamplesPerPixel, 1)
     photometric = tags.get(Tag.PhotometricInterpretation, WHITE_IS_ZERO)
     is_planar = tags.get(Tag.PlanarConfiguration, 1) == 2

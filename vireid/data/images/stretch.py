@@ -24,7 +24,7 @@ ABSOLUTE_ZERO = -273
 FULL_SCALES = [2**bits - 1 for bits in (12, 14, 15, 16, 31, 32)]
 NEAR, FAR = 0.1, 4  # distances from the scene's values, in multiples of their range
 NOISE_SPAN = 8  # noise alone spans fewer typical steps than this
-UNRELATED = NOISE_SPAN**2  # typical steps between neighbours that are words, not readings
+UNRELATED = NOISE_SPAN**2  # neighbours this many typical steps apart are telemetry, not readings
 
 
 def scene_range(values: np.ndarray) -> tuple[float, float]:
@@ -140,8 +140,8 @@ def _blank_lines(plane: np.ndarray) -> np.ndarray:
 
 def _is_abrupt(value: float, plane: np.ndarray, step: float) -> bool:
     """A scene fades into a level that it is clipped at, and jumps to one that was painted in."""
-    beside = plane[ndimage.binary_dilation(plane == value)]
-    jumps = np.abs(beside - value)
+    neighbours = plane[ndimage.binary_dilation(plane == value)]
+    jumps = np.abs(neighbours - value)
     jumps = jumps[jumps > 0]
     return bool(np.percentile(jumps, 75) > 2 * step) if jumps.size else True
 

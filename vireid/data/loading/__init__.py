@@ -180,10 +180,10 @@ class Loader:
             free = ASSUMED_FREE_BYTES if free is None else free
             cache_bytes = free // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         check_count("cache_bytes", cache_bytes, minimum=0)
-        self._pictures = pictures = ImageDataset(
+        self._pictures = ImageDataset(
             records, image_size, resample=resample, value_range=value_range, shapes=shapes
         )
-        self.frames, self._layout = pictures._frames, pictures._layout
+        self.frames, self._layout = self._pictures._frames, self._pictures._layout
         self._device = torch.device(device)
         self._cache: Decoded = {}
         self._capacity = cache_bytes // math.prod(self._layout)
@@ -199,10 +199,9 @@ class Loader:
         workers = min(usable_cores(), uncached // PICTURES_PER_WORKER) if can_fork() else 0
         plans, ahead = tee(self._plan(rows, seed, step) for step, rows in enumerate(indices))
         decoded: Generator[Decoded, None, None] = ({} for _ in ahead)
-        if workers > 1 and (first := next(ahead, None)):
-            wanted = (
-                [f for f in set(one) if f not in self._cache] for one in chain([first], ahead)
-            )
+        if workers > 1 and (first := next(ahead, None)):  # Otherwise _assemble's threads decode.
+            every = chain([first], ahead)
+            wanted = ([frame for frame in set(plan) if frame not in self._cache] for plan in every)
             layout = (len(first), *self._layout)
             decoded = in_processes(self._pictures._decode, wanted, layout, workers)
         device, on_gpu = self._device, self._device.type == "cuda"

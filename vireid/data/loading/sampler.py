@@ -1,11 +1,11 @@
 """Choosing the records of each training batch, and the frames of each tracklet."""
 
-import itertools
 import math
 import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
@@ -132,8 +132,8 @@ class IdentitySampler:
     def _batches(self, number: int, steps: int | None) -> list[list[int]]:
         rng = np.random.default_rng([self._seed, number])
         draw = self._independent if self._replacement else self._exhaustive
-        passes = itertools.repeat(rng, steps or 1)
-        batches = itertools.islice(itertools.chain.from_iterable(map(draw, passes)), steps)
+        # Each pass gives at least one batch, and is drawn only if it is needed.
+        batches = islice((batch for _ in range(steps or 1) for batch in draw(rng)), steps)
         layout, share = (self._width, 2, self._instances), self._share()
         return [np.reshape(groups, layout)[share].ravel().tolist() for groups in batches]
 
@@ -151,6 +151,7 @@ class IdentitySampler:
     def _share(self) -> tuple[slice, ...]:
         """This rank's part of an (identities, 2, instances) batch."""
         rank, size = self._place()
+        # The ranks form a grid: its columns share out the instances, and its rows the identities.
         across = math.gcd(size, self._instances)
         down = size // across
         if down > 1 and (self._width % down or self._width < 2 * down):
