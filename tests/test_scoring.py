@@ -4,6 +4,7 @@ import json
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -278,3 +279,62 @@ def test_a_gallery_file_still_marks_trained_people(site, tmp_path):
     assert set(features.identities[features.trained]) == {r.identity for r in dataset.train}
     with pytest.raises(ValueError, match="the model trained on"):
         score(features)
+
+
+def test_a_copy_whose_numbers_are_padded_is_asked_about(site, tmp_path):
+    embedder, copy = model_of(read_folder(site), "run", tmp_path), png_copy(site, tmp_path / "copy")
+    for folder in list(copy.glob("*/*")):
+        folder.rename(folder.with_name(folder.name.zfill(4)))
+    with pytest.raises(ValueError, match="--same-people"):
+        score_model(embedder, read_folder(copy))
+    embedder.same_people = True
+    assert people(score_model(embedder, read_folder(copy))[0]) == 3
+
+
+def test_trained_names_on_decoded_pictures_are_asked_about(site, tmp_path):
+    embedder, records = model_of(read_folder(site), "run", tmp_path), read_folder(site).train
+    pictures = [Image.open(record.paths[0]).copy() for record in records]
+    names, modalities = [r.identity for r in records], [r.modality for r in records]
+    with pytest.raises(ValueError, match="--same-people"):
+        score(embedder.embed(pictures, modalities, identities=names))
+
+
+def test_a_run_that_is_fine_tuned_by_hand_knows_its_sources_people(site, tmp_path):
+    model_of(read_folder(site), "run", tmp_path)
+    other, _ = trees.write_site(tmp_path / "other", range(13, 25), site=1)
+    run = Run.create(tmp_path / "tuned", RunSettings.of(read_folder(other), **SMALL))
+    run.save(Trainer(run.build(tmp_path / "run")), 1)
+    assert people(score_model(tmp_path / "tuned", read_folder(site))[0]) == 3
+
+
+def test_a_fine_tuned_run_keeps_the_names_of_a_source_that_lists_only_those(site, tmp_path):
+    source = saved(tmp_path / "run", RunSettings(list("123456"), **SMALL))
+    other, _ = trees.write_site(tmp_path / "other", range(13, 25), site=1)
+    fine_tuned(source, other, tmp_path / "tuned")
+    with pytest.raises(ValueError, match="--same-people"):
+        score_model(tmp_path / "tuned", read_folder(site))
+
+
+def test_a_few_shared_names_do_not_hide_the_people_of_an_exported_source(site, tmp_path):
+    model_of(read_folder(site), "export", tmp_path)
+    other, _ = trees.write_site(tmp_path / "other", range(12, 24), site=1)
+    fine_tuned(tmp_path / "weights", other, tmp_path / "tuned", same_people=False)
+    copy = read_folder(png_copy(site, tmp_path / "copy"))
+    assert people(score_model(load_embedder(tmp_path / "tuned", same_people=True), copy)[0]) == 3
+
+
+def test_nobody_is_validated_on_who_is_trained_on_under_another_name(site, tmp_path):
+    given = SMALL | {"dataset": "folder", "root": str(site), "val_fraction": 0.25}
+    with start_run(tmp_path / "first", given) as (_, dataset):
+        shutil.copy(dataset.val[0].paths[0], dataset.train[0].paths[0].with_name("copy.jpg"))
+    refusal = pytest.raises(ValueError, match=f"validation people {dataset.val[0].identity} ")
+    with refusal, start_run(tmp_path / "second", given):
+        pass
+
+
+def test_any_score_and_any_recipe_are_saved(tmp_path):
+    run = Run.create(tmp_path, RunSettings(["ann", "bob"], **SMALL))
+    trainer, run.settings.recipe["notes"] = Trainer(run.build()), tmp_path
+    for epoch, value in enumerate(np.array([np.nan, 0.2, 0.4, 0.3])):
+        run.save(trainer, epoch, value)
+    assert (Run.open(tmp_path).best, Run.open(tmp_path / "best.pt").epoch) == (0.4, 2)

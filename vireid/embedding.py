@@ -159,9 +159,10 @@ class Embedder:
         paths = pictures if all(isinstance(picture, Path) for picture in pictures) else None
         # Built first, so that a bad label is refused before the long work.
         labels = FeatureSet(np.ones((len(pictures), 1)), identities, cameras, modalities, paths)
-        if paths and labels.identities is not None:
-            rows = zip(paths, labels.identities.tolist(), modalities, strict=True)
-            labels = self.marked(labels, [Record((path,), name, kind) for path, name, kind in rows])
+        if labels.identities is not None:
+            files = [(picture,) if isinstance(picture, Path) else () for picture in pictures]
+            records = map(Record, files, labels.identities.tolist(), modalities)
+            labels = self.marked(labels, list(records))
 
         def decode(start: int) -> Pixels:
             rows = range(start, min(start + self.batch_size, len(pictures)))

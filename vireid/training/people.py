@@ -8,10 +8,11 @@ A model knows digests of its training pictures, and a run knows the people's nam
 """
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,9 +46,9 @@ class Cohort(NamedTuple):
         marks = [mark for mark, who in owners.items() if mark and len(who) == 1 and who <= names]
         return cls(sorted(names), sorted(marks))
 
-    def namesakes(self, records: Iterable[Record]) -> set[Label]:
-        names = set(map(str, self.names))
-        return {record.identity for record in records if str(record.identity) in names}
+    def namesakes(self, records: Iterable[Record], spell: Callable[[Any], str] = str) -> set[Label]:
+        names = set(map(spell, self.names))
+        return {record.identity for record in records if spell(record.identity) in names}
 
 
 def training_part(records: Sequence[Record]) -> set[Label]:
@@ -81,7 +82,7 @@ class TrainingSet:
         check_records(records)
         # A benchmark is scored as it is, even if its owners filed one picture under two people.
         is_benchmark = isinstance(trained, Dataset) and trained.name in PUBLIC_BENCHMARKS
-        cohorts = [Cohort.of(records, trained.test if is_benchmark else ())]  # type: ignore[union-attr]
+        cohorts = [Cohort.of(records, trained.val + trained.test if is_benchmark else ())]  # type: ignore[union-attr]
         if (source := records[0].source) is None:
             return cls(cohorts=cohorts)
         split = source.settings.get("split") if source.dataset == "regdb" else None
@@ -104,24 +105,25 @@ class TrainingSet:
         return [r.identity in people[r.source and r.source.root] for r in records]
 
     def _among(self, records: list[Record], same_people: bool | None) -> set[Label]:
+        """The trained people in records that all come from one folder."""
         source, own = records[0].source, self.cohorts[0]
         name = source.dataset if source else None
         if name == self.dataset == "regdb" and source and source.settings["split"] != self.split:
             return {record.identity for record in records}  # Any two splits share people.
         if name in PUBLIC_BENCHMARKS:  # Its name says which dataset it is.
             is_other = self.dataset != name and self.dataset in (*BENCHMARKS, "synthetic")
-            return set(self._pictured(records)) | (set() if is_other else training_part(records))
-        everyone = [r for part in source.parts.values() for r in part] if source else records
+            return set(self.pictured(records)) | (set() if is_other else training_part(records))
         if not self.marks:
             if name and self.dataset in (*PUBLIC_BENCHMARKS, SOME_BENCHMARK):
                 return set()
             are_class_numbers = list(own.names) == list(range(len(own.names)))
             return self.presumed(records) if are_class_numbers else own.namesakes(records)
-        if pictured := self._pictured(everyone):
+        everyone = [r for part in source.parts.values() for r in part] if source else records
+        if pictured := self.pictured(everyone):
             matched = [one for one in self.cohorts if set(pictured.values()) & set(one.marks)]
             return set(pictured).union(*(cohort.namesakes(records) for cohort in matched))
-        namesakes = set().union(*(cohort.namesakes(everyone) for cohort in self.cohorts))
-        nameless = [cohort.size for cohort in self.cohorts if not cohort.names]
+        namesakes = set().union(*(one.namesakes(everyone, _plain_name) for one in self.cohorts))
+        nameless = [cohort for cohort in self.cohorts if not cohort.names]
         if same_people is False or not (namesakes or nameless):
             return set()
         if same_people is None:
@@ -130,14 +132,15 @@ class TrainingSet:
                 f"{source.root if source else 'this set'} holds none of the model's training "
                 f"pictures, but the model {names}. {SAME_PEOPLE_QUESTION}"
             )
-        if not namesakes and len(self.presumed(records)) < max(1, nameless[0]):
+        presumed = self.presumed(records) if nameless else set()
+        if not namesakes and len(presumed) < max(1, nameless[0].size):
             raise ValueError(
                 "the model knows no names, so split this copy as its training data was split: "
                 "give the test fraction that it trained with"
             )
-        return namesakes or self.presumed(records)
+        return namesakes | presumed
 
-    def _pictured(self, records: Sequence[Record]) -> dict[Label, str]:
+    def pictured(self, records: Sequence[Record]) -> dict[Label, str]:
         """Each person who has a training picture, and its mark. A blank picture does not count."""
         marks, found = self.marks, {}
         for record in records if marks else ():
@@ -147,8 +150,14 @@ class TrainingSet:
         return found
 
 
+def _plain_name(name: Label) -> str:
+    """Converting a folder may change its names' letter case, or pad their numbers with zeros."""
+    return re.sub(r"(?<!\d)0+(?=\d)", "", str(name).casefold())
+
+
 def _mark(record: Record) -> str:
+    """A digest of the record's first file, or "" if it has none that can be read."""
     try:
         return hashlib.sha256(record.paths[0].read_bytes()).hexdigest()[:16]
-    except OSError:  # Whoever needs the picture reports it.
+    except (IndexError, OSError):  # Whoever needs the picture reports it.
         return ""

@@ -3,6 +3,7 @@
 import errno
 import io
 import json
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -97,13 +98,15 @@ class Run:
             weights: The backbone's pretrained weights, or a trained model to fine-tune; see
                 :func:`load_trained`.
         """
-        is_trained = weights is not None and (self._builder or read_stored(weights))
-        if weights is not None and not is_trained and not self.settings.needs_builder:
+        source = None if weights is None else read_stored(weights)
+        if not (source or self._builder or self.settings.needs_builder):
             return self.settings.build(weights)
         model = build(self._file, self.settings, self._builder, len(self.settings.identities))
         check_type("what the builder returns", model, ReIDModel)
         if weights is not None:
             load_trained(model, weights)
+        if source and not self.settings.sources:  # Its people must never be scored either.
+            self.settings = replace(self.settings, sources=list(source.training_set.cohorts))
         return model
 
     def save(self, trainer: Trainer, epoch: int, score: float | None = None) -> None:
@@ -125,9 +128,11 @@ class Run:
         told["model"] = told["model"].replace("caj", "agw")  # CAJ trains AGW's network.
         if built and built != told and not self._builder:
             self.settings = replace(self.settings, **built, wrt=None)
-        is_best = score is not None and (self.best is None or score > self.best)
-        best = float(score) if is_best and score is not None else self.best
-        state = {"version": FORMAT_VERSION, "settings": json.dumps(asdict(self.settings))}
+        value = math.nan if score is None else float(score)
+        is_best = value > (-math.inf if self.best is None else self.best)
+        best = value if is_best else self.best
+        settings = json.dumps(asdict(self.settings), default=str)  # A script may add to its recipe.
+        state = {"version": FORMAT_VERSION, "settings": settings}
         state |= {"epoch": int(epoch), "best": best, **trainer.state_dict()}
         try:
             state["sample"] = sample_of(trainer.model, self.settings.image_size)

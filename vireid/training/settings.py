@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -109,7 +110,8 @@ class RunSettings:
         dataset, root, split = (self.recipe.get(name) for name in ("dataset", "root", "split"))
         split = (split or 1) if dataset == "regdb" else None
         own = Cohort([*self.identities, *self.validation], self.marks)
-        return TrainingSet(dataset, root, split, [own, *(Cohort(*one) for one in self.sources)])
+        sources = [one for one in starmap(Cohort, self.sources) if one.names or one.marks]
+        return TrainingSet(dataset, root, split, [own, *sources])
 
     @property
     def architecture(self) -> dict[str, Any]:

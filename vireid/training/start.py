@@ -17,7 +17,7 @@ from vireid._utils.files import StrPath
 from vireid.data import Dataset, Record, read_dataset
 from vireid.data.datasets.own import name_digest
 from vireid.data.datasets.records import Label, hold_out, paired_people, resplit
-from vireid.training.people import Cohort
+from vireid.training.people import Cohort, TrainingSet
 from vireid.training.recipe import PLACES, Defaults, Recipe, choices, new_recipe, resumed_recipe
 from vireid.training.run import Run, writing
 from vireid.training.settings import Builder, RunSettings
@@ -108,8 +108,7 @@ def _new(
         known = source.training_set
         is_trained = known.recognise(dataset.records, recipe.get("same_people"))
         seen = list(compress(dataset.records, is_trained))
-        cohorts = [*known.cohorts, Cohort.of(seen)]
-        options["sources"] = [cohort for cohort in cohorts if cohort.marks]
+        options["sources"] = [*known.cohorts, Cohort.of(seen)]
     dataset = _with_validation(dataset, recipe.get("val_fraction"), {r.identity for r in seen})
     validation = Cohort.of(dataset.val)
     options |= {"recipe": recipe, "marks": validation.marks, "validation": validation.names}
@@ -134,6 +133,11 @@ def _with_validation(dataset: Dataset, fraction: float | None, trained: set[Labe
             "validation needs at least two people, seen in both modalities, whom the starting "
             f"weights did not train on; got {count}. Raise val_fraction, or set it to 0"
         )
+    if twice := sorted(TrainingSet.of(dataset).pictured(dataset.val)):
+        raise ValueError(
+            f"{dataset.root}: the validation people {some(twice)} have pictures that the model "
+            "trains on under another name; file each picture under one person"
+        )
     return dataset
 
 
@@ -156,7 +160,7 @@ def _resumed(run: Run, chosen: Recipe, defaults: Defaults) -> tuple[Run, Dataset
         raise ValueError(f"the training people of {dataset.root} have changed: {some(changed)}")
     if not all(old.training_set.recognise(dataset.train, chosen.get("same_people"))):
         raise ValueError(f"{dataset.root} has the run's names, but none of its pictures")
-    marks = {*old.marks, *RunSettings.of(dataset).marks}
+    marks = {*old.marks, *TrainingSet.of(dataset).marks, *Cohort.of(dataset.val).marks}
     run.settings = replace(old, recipe=recipe, marks=sorted(marks))
     return run, dataset
 
