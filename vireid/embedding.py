@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,13 +38,8 @@ from vireid.training.stored import open_stored
 __all__ = ["Embedder", "load_embedder"]
 
 
-class Pixels(NamedTuple):
-    """A batch as it was decoded: uint8 images and shapes, the infrared mask, and digests."""
-
-    images: Tensor
-    shapes: Tensor | None
-    infrared: Tensor
-    digests: np.ndarray
+# A batch as it was decoded: uint8 images and shapes, the infrared mask, and the pictures' digests.
+Pixels = tuple[Tensor, Tensor | None, Tensor, np.ndarray]
 
 
 class Embedder:
@@ -262,7 +257,7 @@ def _with_digests(batch: Sequence[Any]) -> Pixels:
     kinds = (MODALITIES[is_infrared].encode() for is_infrared in infrared.tolist())
     pictures = zip(kinds, images.movedim(-3, -1).contiguous().numpy(), strict=True)
     hashes = b"".join(hashlib.sha256(kind + one.tobytes()).digest()[:8] for kind, one in pictures)
-    return Pixels(images, shapes, infrared, np.frombuffer(hashes, "<i8"))
+    return images, shapes, infrared, np.frombuffer(hashes, "<i8")
 
 
 def _count_classes(model: Network) -> int | None:

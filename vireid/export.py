@@ -69,9 +69,7 @@ def export_safetensors(embedder: Embedder, path: StrPath) -> None:
     """
     header: dict[str, Any] = _header(embedder) | {"marks": sorted(embedder.trained_on.marks)}
     if embedder.fingerprint is None:
-        raise ValueError(
-            "the embedder wraps a function, which shows no weights: give it the module"
-        )
+        raise ValueError("the embedder wraps a function, which shows no weights: give the module")
     header["sample"] = sample_of(embedder.model, embedder.image_size)
     # Cloned, since safetensors refuses weights that share memory.
     state = {name: one.contiguous().clone() for name, one in embedder.model.state_dict().items()}

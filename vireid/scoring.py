@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -174,10 +173,9 @@ def _check_replaceable(path: StrPath) -> None:
 
 def _test_set(embedder: Embedder, dataset: Dataset, allow_trained: bool) -> Dataset:
     """The dataset as this model is tested on it."""
-    records, trained = dataset.records, set()
-    if not allow_trained:
-        is_trained = embedder.trained_on.recognise(records, embedder.same_people)
-        trained = {record.identity for record in compress(records, is_trained)}
+    records = dataset.records
+    seen = [] if allow_trained else embedder.trained_on.among(records, embedder.same_people)
+    trained = {record.identity for record in seen}
     if dataset.stated:
         return dataset
     if len(left := {record.identity for record in records} - trained) < 2:

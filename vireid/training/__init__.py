@@ -1,12 +1,11 @@
 """The reusable parts of a training loop: the step, the schedule, runs and several processes."""
 
 from vireid._utils.distributed import World, gather, join_world
-from vireid.training.recipe import rate_factor
 from vireid.training.run import Run
 from vireid.training.settings import RunSettings
 from vireid.training.start import start_run
 from vireid.training.stored import load_trained
-from vireid.training.trainer import Trainer, TrainingError, worth_compiling
+from vireid.training.trainer import Trainer, TrainingError, rate_factor, worth_compiling
 
 __all__ = [
     "Run",

@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,10 +102,14 @@ class TrainingSet:
         groups = defaultdict(list)
         for record in records:
             groups[record.source and record.source.root].append(record)
-        people = {root: self._among(group, same_people) for root, group in groups.items()}
+        people = {root: self._trained(group, same_people) for root, group in groups.items()}
         return [r.identity in people[r.source and r.source.root] for r in records]
 
-    def _among(self, records: list[Record], same_people: bool | None) -> set[Label]:
+    def among(self, records: Sequence[Record], same_people: bool | None = None) -> list[Record]:
+        """The records that :meth:`recognise` picks."""
+        return list(compress(records, self.recognise(records, same_people)))
+
+    def _trained(self, records: list[Record], same_people: bool | None) -> set[Label]:
         """The trained people in records that all come from one folder."""
         source, own = records[0].source, self.cohorts[0]
         name = source.dataset if source else None

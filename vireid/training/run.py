@@ -22,7 +22,6 @@ from vireid.training.migrations import FORMAT_VERSION, current_checkpoint
 from vireid.training.settings import Builder, RunSettings
 from vireid.training.stored import (
     CHECKPOINT,
-    build,
     check_sample,
     load_trained,
     open_stored,
@@ -99,9 +98,10 @@ class Run:
                 :func:`load_trained`.
         """
         source = None if weights is None else read_stored(weights)
-        if not (source or self._builder or self.settings.needs_builder):
+        if not (source or self._builder):
             return self.settings.build(weights)
-        model = build(self._file, self.settings, self._builder, len(self.settings.identities))
+        classes = len(self.settings.identities)
+        model = self._builder(classes) if self._builder else self.settings.build()
         check_type("what the builder returns", model, ReIDModel)
         if weights is not None:
             load_trained(model, weights)
@@ -143,7 +143,7 @@ class Run:
         with writing(self.folder):
             if stamp_of(self._file) not in (self._stamp, None):
                 raise FileExistsError(f"another run has written {self._file}, which is kept")
-            for path in [self.folder / BEST] * is_best + [self._file]:
+            for path in [self.folder / BEST, self._file] if is_best else [self._file]:
                 remove_drafts(path)
                 with atomic_write(path) as file:
                     file.write(content.getbuffer())
@@ -164,11 +164,8 @@ class Run:
 
 
 @contextmanager
-def writing(folder: Path, writes: bool = True) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
     """Keep other processes from writing a run. The system frees the lock if this one is killed."""
-    if not writes:
-        yield
-        return
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = filelock.FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True).acquire()

@@ -19,6 +19,7 @@ from vireid.models import ABLATIONS, CRI, Baseline, ReIDModel, ScRL
 from vireid.training.people import Cohort, TrainingSet
 
 Builder = Callable[[int], Any]
+BUILDER_ADVICE = "A file never names code to run: pass the function that builds it (--builder)"
 MODELS: dict[str, Callable[..., ReIDModel]] = {
     "scrl": ScRL,
     "baseline": Baseline,
@@ -121,7 +122,7 @@ class RunSettings:
     def build(self, weights: StrPath | None = None) -> ReIDModel:
         """A new model, from the backbone's pretrained ``weights`` if given."""
         if self.needs_builder:
-            raise ValueError("these settings are for a model of your own: call its builder")
+            raise ValueError(f"this run holds its author's own model. {BUILDER_ADVICE}")
         options = dict(ABLATIONS[self.ablation]) if self.ablation else {}
         if self.model != "cri":
             options["metric"] = WRTLoss(form=self.wrt)  # type: ignore[arg-type]

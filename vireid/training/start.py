@@ -1,27 +1,34 @@
-"""Starting or resuming a run: its folder, whom it trains on, and what is checked first."""
+"""Starting or resuming a run: its folder, its recipe, whom it trains on, and what is checked."""
 
 import logging
+import math
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import fields, replace
-from itertools import compress
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from vireid._utils import some
+from vireid._utils import check_count, some
 from vireid._utils.distributed import current_world
 from vireid._utils.files import StrPath
-from vireid.data import Dataset, Record, read_dataset
+from vireid.data import Dataset, read_dataset
 from vireid.data.datasets.own import name_digest
 from vireid.data.datasets.records import Label, hold_out, paired_people, resplit
+from vireid.models import backbone_defaults
 from vireid.training.people import Cohort, TrainingSet
-from vireid.training.recipe import PLACES, Defaults, Recipe, choices, new_recipe, resumed_recipe
 from vireid.training.run import Run, writing
 from vireid.training.settings import Builder, RunSettings
-from vireid.training.stored import BUILDER_ADVICE, CHECKPOINT, read_stored
+from vireid.training.stored import CHECKPOINT, read_stored
+
+Recipe = dict[str, Any]
+Defaults = Callable[[Recipe], Recipe]
+PLACES = ("root", "shapes")
+FREE_ON_RESUME = (*PLACES, "epochs", "compile", "cache_gb", "same_people")
+DESCRIBE_THE_MODEL = ("backbone", "ablation", "wrt")
+LEAST = {"epochs": 1, "steps_per_epoch": 1, "identities": 2, "warmup": 0, "seed": 0}
 
 
 @contextmanager
@@ -64,19 +71,19 @@ def start_run(
     world = current_world()
     if folder is None and (resume or world.size > 1):
         raise ValueError("resuming, or training in several processes, needs the run's folder")
-    chosen = choices(given)
+    chosen = _choices(given)
     home = Path(folder or _new_folder(chosen)).expanduser().absolute()
+    lock = writing(home) if world.rank == 0 else nullcontext()
     with ExitStack() as held:
         if resume and (home / CHECKPOINT).exists():
-            held.enter_context(writing(home, world.rank == 0))
-            run, dataset = _resumed(Run.open(home, builder), chosen, defaults)
+            held.enter_context(lock)
+            run = Run.open(home, builder)
+            run.settings, dataset = _resumed(run, chosen, defaults)
         elif resume and "dataset" not in chosen:
-            raise FileNotFoundError(
-                f"{home} holds no run to resume; to start one, name its dataset"
-            )
+            raise FileNotFoundError(f"{home} holds no run to resume; name a dataset to start one")
         else:
             settings, dataset = _new(chosen, defaults, builder)
-            held.enter_context(writing(home, world.rank == 0))
+            held.enter_context(lock)  # Only now, so that a refused run leaves no folder.
             run = Run.create(home, settings, builder)
         run.settings.recipe["processes"] = world.size
         if world.rank == 0:
@@ -89,30 +96,118 @@ def _new_folder(recipe: Recipe) -> Path:
     return Path("runs", "-".join([*words, time.strftime("%Y%m%d-%H%M%S"), uuid.uuid4().hex[:6]]))
 
 
+def _choices(given: Mapping[str, Any]) -> Recipe:
+    """What the user chose, with paths that outlive a change of directory."""
+    chosen = {name: value for name, value in given.items() if value is not None}
+    is_file = chosen.get("weights", "none") != "none" and Path(chosen["weights"]).exists()
+    for name in chosen.keys() & ({*PLACES, "weights"} if is_file else PLACES):
+        chosen[name] = str(Path(chosen[name]).expanduser().absolute())
+    if not 0 <= chosen.get("cache_gb", 0) < math.inf:
+        raise ValueError(f"cache_gb must be a number of at least 0, got {chosen['cache_gb']}")
+    return chosen
+
+
+def _new_recipe(
+    chosen: Recipe, defaults: Defaults, source: RunSettings | None, has_builder: bool
+) -> Recipe:
+    """``source`` is the model that is fine-tuned, if there is one."""
+    if has_builder and (described := [name for name in DESCRIBE_THE_MODEL if name in chosen]):
+        raise ValueError(f"the builder makes the model, so leave out {described[0]}")
+    chosen = _inherited(source, chosen) if source else chosen
+    recipe: Recipe = {"weights": "none"} | defaults(chosen) | chosen
+    if not has_builder and not source:
+        size = None if "image_size" in chosen else recipe.get("image_size")
+        own = backbone_defaults(recipe.get("backbone", "resnet50"), chosen.get("weights"), size)
+        name = own["backbone"]
+        recipe |= own | chosen | {"backbone": name}
+        if recipe["weights"] is None:
+            raise ValueError(f"{name} has no weights on the hub: give weights, or 'none'")
+    return _fitted(recipe, chosen)
+
+
+def _resumed_recipe(run: Run, chosen: Recipe, defaults: Defaults) -> Recipe:
+    """The run's own recipe, with the few changes that are allowed."""
+    old = run.settings
+    recipe = defaults(old.recipe) | old.recipe
+    had = recipe | {name: getattr(old, name) for name in (*DESCRIBE_THE_MODEL, "resample")}
+    for name in sorted(chosen.keys() - FREE_ON_RESUME):
+        if not _agrees(name, given := chosen[name], stored := had.get(name)):
+            raise ValueError(f"the run has {name} {stored}, so it cannot resume with {given}")
+    if run.epoch < chosen.get("epochs", 0) < recipe.get("epochs", 0):
+        _fitted(recipe | chosen, recipe)  # Cut short, it may no longer finish warming up.
+    recipe |= {name: chosen[name] for name in chosen.keys() & FREE_ON_RESUME}
+    if recipe.get("epochs", run.epoch) < run.epoch:
+        raise ValueError(f"epochs is {recipe['epochs']}, but the run has finished {run.epoch}")
+    return recipe
+
+
+def _inherited(source: RunSettings, chosen: Recipe) -> Recipe:
+    """The choices, filled in from the model that is fine-tuned."""
+    taken: Recipe = {"model": source.model, "resample": source.resample}
+    taken |= {"image_size": list(source.image_size), "value_range": source.value_range}
+    if chosen.get("model", source.model) == source.model:
+        taken["ablation"] = source.ablation
+    # A timm model's tag decides its normalisation, so a short name means the source's.
+    keeps_backbone = _agrees("backbone", chosen.get("backbone", source.backbone), source.backbone)
+    return taken | chosen | ({"backbone": source.backbone} if keeps_backbone else {})
+
+
+def _fitted(recipe: Recipe, chosen: Recipe) -> Recipe:
+    """The recipe, with a warm-up that ends before the rate falls or the run does."""
+    for name, least in LEAST.items():
+        if recipe.get(name) is not None:
+            check_count(name, recipe[name], least)
+    for milestone in recipe.get("milestones") or ():
+        check_count("each of milestones", milestone)
+    if not (recipe.get("warmup") and recipe.get("epochs")):
+        return recipe
+    end = min([recipe["epochs"], *(recipe.get("milestones") or ())])
+    if "warmup" not in chosen and 2 * recipe["warmup"] > end:
+        recipe = recipe | {"warmup": -(-end // 4)}
+        logging.getLogger("vireid").warning("warmup is shortened to %s, to fit", recipe["warmup"])
+    if recipe["warmup"] > end:
+        raise ValueError(
+            f"warmup must be at most {end}, where the run ends or its rate falls, "
+            f"or the full rate is never reached; got {recipe['warmup']}"
+        )
+    return recipe
+
+
+def _agrees(name: str, given: Any, stored: Any) -> bool:
+    if name == "backbone":  # It is stored under its full name.
+        return given.removeprefix("timm/") in (stored, stored.partition(".")[0])
+    if name == "weights" and stored:  # One of the two may be a relative path.
+        return Path(given).absolute() == Path(stored).absolute()
+    return given == stored
+
+
 def _new(
     chosen: Recipe, defaults: Defaults, builder: Builder | None
 ) -> tuple[RunSettings, Dataset]:
     source = read_stored(chosen["weights"]) if chosen.get("weights", "none") != "none" else None
-    if source and source.settings.needs_builder and not builder:
-        raise ValueError(f"{source.path} holds its author's own model. {BUILDER_ADVICE}")
-    recipe = new_recipe(chosen, defaults, source.settings if source else None, bool(builder))
+    if source:
+        source.check_builder(builder)
+    recipe = _new_recipe(chosen, defaults, source.settings if source else None, bool(builder))
     dataset = _read(recipe)
     recipe["test_fraction"] = dataset.settings.get("test_fraction")
     if not dataset.train:
         raise ValueError(f"{dataset.root} has no pictures to train on, with {dataset.settings}")
     # A recipe's "identities" counts those of a batch.
-    names = {field.name for field in fields(RunSettings)} - {"identities"}
-    options = {name: recipe[name] for name in names if recipe.get(name) is not None}
-    seen: list[Record] = []
+    keys = {field.name for field in fields(RunSettings)} - {"identities"}
+    options = {key: recipe[key] for key in keys if recipe.get(key) is not None}
+    seen = []
     if source:  # Whomever it trained on is neither tested nor validated on.
-        known = source.training_set
-        is_trained = known.recognise(dataset.records, recipe.get("same_people"))
-        seen = list(compress(dataset.records, is_trained))
-        options["sources"] = [*known.cohorts, Cohort.of(seen)]
+        seen = source.training_set.among(dataset.records, recipe.get("same_people"))
+        options["sources"] = [*source.training_set.cohorts, Cohort.of(seen)]
     dataset = _with_validation(dataset, recipe.get("val_fraction"), {r.identity for r in seen})
-    validation = Cohort.of(dataset.val)
-    options |= {"recipe": recipe, "marks": validation.marks, "validation": validation.names}
-    return RunSettings.of(dataset, **options), dataset
+    settings = RunSettings.of(dataset, **options | {"recipe": recipe})
+    if twice := sorted(settings.training_set.pictured(dataset.val)):
+        raise ValueError(
+            f"{dataset.root}: the validation people {some(twice)} have pictures that the model "
+            "trains on under another name; file each picture under one person"
+        )
+    names, marks, _ = Cohort.of(dataset.val)
+    return replace(settings, validation=[*names], marks=sorted({*settings.marks, *marks})), dataset
 
 
 def _with_validation(dataset: Dataset, fraction: float | None, trained: set[Label]) -> Dataset:
@@ -133,11 +228,6 @@ def _with_validation(dataset: Dataset, fraction: float | None, trained: set[Labe
             "validation needs at least two people, seen in both modalities, whom the starting "
             f"weights did not train on; got {count}. Raise val_fraction, or set it to 0"
         )
-    if twice := sorted(TrainingSet.of(dataset).pictured(dataset.val)):
-        raise ValueError(
-            f"{dataset.root}: the validation people {some(twice)} have pictures that the model "
-            "trains on under another name; file each picture under one person"
-        )
     return dataset
 
 
@@ -146,8 +236,8 @@ def _read(recipe: Recipe) -> Dataset:
     return read_dataset(recipe.get("dataset", "synthetic"), **options)
 
 
-def _resumed(run: Run, chosen: Recipe, defaults: Defaults) -> tuple[Run, Dataset]:
-    old, recipe = run.settings, resumed_recipe(run, chosen, defaults)
+def _resumed(run: Run, chosen: Recipe, defaults: Defaults) -> tuple[RunSettings, Dataset]:
+    old, recipe = run.settings, _resumed_recipe(run, chosen, defaults)
     if recipe.get("dataset") == "folder" and recipe.get("test_fraction") is not None:
         # Its people are those that it has been learning, however the folder would split today.
         everyone = _read(recipe | {"test_fraction": 1})
@@ -161,8 +251,7 @@ def _resumed(run: Run, chosen: Recipe, defaults: Defaults) -> tuple[Run, Dataset
     if not all(old.training_set.recognise(dataset.train, chosen.get("same_people"))):
         raise ValueError(f"{dataset.root} has the run's names, but none of its pictures")
     marks = {*old.marks, *TrainingSet.of(dataset).marks, *Cohort.of(dataset.val).marks}
-    run.settings = replace(old, recipe=recipe, marks=sorted(marks))
-    return run, dataset
+    return replace(old, recipe=recipe, marks=sorted(marks)), dataset
 
 
 def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
@@ -178,8 +267,7 @@ def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
         return replace(dataset, test=[])
     dataset.protocol()
     dataset = replace(dataset, stated=fraction is None)  # So it is scored as evaluation scores it.
-    trained = settings.training_set.recognise(dataset.test)
-    if leaked := sorted({r.identity for r, on in zip(dataset.test, trained, strict=True) if on}):
+    if leaked := sorted({record.identity for record in settings.training_set.among(dataset.test)}):
         raise ValueError(
             f"{dataset.root}: the test people {some(leaked)} have pictures that the model trains "
             "on under another name, or that its weights were trained on; state a split that "

@@ -23,11 +23,10 @@ from vireid.models.inference import inference_copy
 from vireid.models.weights import is_safetensors, load_strictly, read_weights, state_in
 from vireid.training.migrations import current_checkpoint, current_header, current_training_set
 from vireid.training.people import SOME_BENCHMARK, TrainingSet
-from vireid.training.settings import Builder, RunSettings
+from vireid.training.settings import BUILDER_ADVICE, Builder, RunSettings
 
 CHECKPOINT = "checkpoint.pt"
-BUILDER_ADVICE = "A file never names code to run: pass the function that builds it (--builder)"
-SAMPLE_WIDTH = 256
+SAMPLE_WIDTH = 256  # The most numbers that a sample keeps of each image's embedding.
 SAME_NETWORK = 0.9999  # The least cosine between two machines' results, with room to spare.
 # Blocks that start as the identity, and heads: a model is whole without trained ones.
 OPTIONAL = re.compile(r"(heads|isr|afe|sfp|shape)\.|appearance\.(non_local|stem\.infrared)\.")
@@ -41,10 +40,10 @@ class Stored:
     settings: RunSettings
     weights: dict[str, Tensor]
     classes: int | None
-    sample: list[float] | None = None
+    sample: list[float] | None = None  # See sample_of.
     parts: list[str] | None = None  # Only exported weights leave branches out.
     flip: bool = False
-    is_foreign: bool = False
+    is_foreign: bool = False  # From AGW's or CAJ's own code.
 
     @property
     def training_set(self) -> TrainingSet:
@@ -52,12 +51,19 @@ class Stored:
         own = known.cohorts[0]._replace(size=self.classes or 0)
         return current_training_set(replace(known, cohorts=[own, *known.cohorts[1:]]))
 
+    def check_builder(self, builder: Builder | None) -> None:
+        if self.settings.needs_builder and not builder:
+            raise ValueError(f"{self.path} holds its author's own model. {BUILDER_ADVICE}")
+
     def model(self, builder: Builder | None) -> ReIDModel:
         """Build it, load it strictly, and require the features that it gave when it was saved."""
         if self.is_foreign:
             return agw_model(self.weights, self.path)
+        self.check_builder(builder)
+        classes = self.classes or 1
+        settings = replace(self.settings, identities=list(range(classes)))
         with torch.random.fork_rng(devices=[]):
-            model = build(self.path, self.settings, builder, self.classes or 1)
+            model = builder(classes) if builder else settings.build()
         model = inference_copy(model, self.parts) if self.parts else model
         try:
             load_strictly(model, self.weights, self.path)
@@ -65,15 +71,6 @@ class Stored:
         except ValueError as error:
             raise ValueError(f"{error}. {BUILDER_ADVICE}") from None
         return model.eval()
-
-
-def build(path: Path, settings: RunSettings, builder: Builder | None, classes: int) -> Any:
-    """A new model like the one in ``path``."""
-    if builder:
-        return builder(classes)
-    if settings.needs_builder:
-        raise ValueError(f"{path} holds its author's own model. {BUILDER_ADVICE}")
-    return replace(settings, identities=list(range(classes))).build()
 
 
 def sample_of(model: ReIDModel, image_size: tuple[int, int]) -> list[float]:
@@ -200,6 +197,7 @@ def _plain_name(key: str) -> str:
 
 
 def _origin(key: str, theirs: dict[str, Tensor]) -> str | None:
+    """The source's weight for ``key``: its namesake, or else its appearance or visible twin."""
     twin = re.sub(r"^shape\.", "appearance.", key).replace(".stem.infrared.", ".stem.")
     return next((name for name in (key, twin) if name in theirs), None)
 

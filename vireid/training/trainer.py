@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from vireid._utils import check_choice, check_type
+from vireid._utils import check_choice, check_count, check_type
 from vireid._utils.distributed import current_world, gather
 from vireid._utils.layers import is_stock
 from vireid.models import ReIDModel
@@ -102,7 +102,10 @@ class Trainer:
             layout = torch.contiguous_format if is_fragile else torch.channels_last
             model.to(memory_format=layout)
         self.model = model
-        self.optimizer = _own(optimizer, self._terms) if optimizer else _adam(self._terms, **given)
+        if callable(optimizer):
+            optimizer = optimizer([one for one in self._terms.parameters() if one.requires_grad])
+        self.optimizer = optimizer or _adam(self._terms, **given)
+        check_type("optimizer", self.optimizer, Optimizer)
         self._check_optimizer()
         self._align_state()
         self._rates = [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -182,9 +185,7 @@ class Trainer:
         if not nn.utils.get_total_norm(weights, math.inf).isfinite():
             raise TrainingError("the losses are finite, but a weight is not; lower the rate")
         if self.scaler.get_scale() < 1:
-            raise TrainingError(
-                "gradients overflow float16 at any loss scale, so nothing is learnt"
-            )
+            raise TrainingError("gradients overflow float16 at any loss scale; nothing is learnt")
         for name, spread in zip(self.model.heads, means[len(terms) :], strict=True):
             if spread < COLLAPSED_SPREAD:
                 raise TrainingError(
@@ -289,13 +290,6 @@ def _by_rate(objective: Objective, usual_rate: tuple[str, ...] = ("fused",)) -> 
     return groups
 
 
-def _own(optimizer: Any, objective: Objective) -> Optimizer:
-    trainable = [weight for weight in objective.parameters() if weight.requires_grad]
-    optimizer = optimizer(trainable) if callable(optimizer) else optimizer
-    check_type("optimizer", optimizer, Optimizer)
-    return optimizer
-
-
 def _plain(state: Any) -> Any:
     """With Python's numbers for NumPy's. Other objects could only be read back by running code."""
     if isinstance(state, dict):
@@ -324,6 +318,24 @@ def _best_precision(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float16
 
 
+def rate_factor(epoch: int, warmup: int = 10, milestones: Sequence[int] = (40, 60)) -> float:
+    """The learning rates' multiplier: a linear warm-up, then a tenth at each milestone.
+
+    Args:
+        epoch: Zero-based.
+        warmup: Epochs of warm-up; epoch ``e`` gets ``(e + 1) / warmup``.
+        milestones: The first epoch of each lower rate. The defaults are ScRL's.
+
+    Example:
+        >>> [round(rate_factor(epoch), 2) for epoch in (0, 9, 39, 40, 60)]
+        [0.1, 1.0, 1.0, 0.1, 0.01]
+    """
+    check_count("epoch", epoch, minimum=0)
+    check_count("warmup", warmup, minimum=0)
+    passed = sum(epoch >= milestone for milestone in milestones)
+    return min(1.0, (epoch + 1) / max(1, warmup)) * 0.1**passed
+
+
 def worth_compiling(device: torch.device | str, steps: int) -> bool:
     """Whether ``steps`` more steps repay compiling: on a GPU, 6,000 or more, if a compiler works.
 
@@ -335,8 +347,6 @@ def worth_compiling(device: torch.device | str, steps: int) -> bool:
     try:
         torch.compile(lambda x: (x + 1).sin())(torch.ones(8, device=device))
     except Exception as error:  # No Triton, no C compiler, an old GPU: each fails its own way.
-        warnings.warn(
-            f"torch.compile does not work here, so steps are slower: {error}", stacklevel=2
-        )
+        warnings.warn(f"torch.compile does not work here, so is left off: {error}", stacklevel=2)
         return False
     return True

@@ -70,6 +70,7 @@ def _by_rows(norm: nn.Module) -> nn.Module:
 
 
 def _width(stage: nn.Module) -> int:
+    """A stage's output channels: those of a block's last convolution."""
     for block in stage.modules():
         if isinstance(conv := getattr(block, "conv3", getattr(block, "conv2", None)), nn.Conv2d):
             return conv.out_channels

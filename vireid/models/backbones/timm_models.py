@@ -10,7 +10,7 @@ from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from vireid._utils import require
 from vireid._utils.files import StrPath
@@ -110,32 +110,28 @@ def _create(name: str, image_size: tuple[int, int], **options: Any) -> Any:
     return require("timm", "timm").create_model(name, num_classes=0, **sized, **options)
 
 
+@torch.no_grad()
 def _traced(name: str, image_size: tuple[int, int]) -> tuple[Any, list[Step], Any]:
+    """A new network, each layer that runs just once in the order of finishing, and its features."""
+    steps: list[Step] = []
+
+    def note(path: str, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        steps.append(Step(path, inputs[0] if inputs else None, features_in(output)))
+
     try:
         network = _create(name, image_size).eval()
-        return network, *_trace(network, torch.empty(1, 3, *image_size))
+        layers = [(path, layer) for path, layer in network.named_modules() if path]
+        hooks = [layer.register_forward_hook(partial(note, path)) for path, layer in layers]
+        result = network.forward_features(noise(torch.empty(0), image_size))
     except Exception as error:  # Models refuse a size in every possible way.
         raise ValueError(
             f"backbone {name!r} cannot take image_size {tuple(image_size)} ({error}); "
             f"its own size is {timm_config(name).input_size[1:]}"
         ) from error
-
-
-@torch.no_grad()
-def _trace(network: Any, example: Tensor) -> tuple[list[Step], Any]:
-    """Every layer that runs just once, in the order of finishing, and the network's features."""
-    steps: list[Step] = []
-
-    def note(name: str, _: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
-        steps.append(Step(name, inputs[0] if inputs else None, features_in(output)))
-
-    layers = [(name, layer) for name, layer in network.named_modules() if name]
-    hooks = [layer.register_forward_hook(partial(note, name)) for name, layer in layers]
-    result = network.forward_features(noise(example, example.shape[-2:]))
     for hook in hooks:
         hook.remove()
     runs = Counter(step.name for step in steps)
-    return [step for step in steps if runs[step.name] == 1], features_in(result)
+    return network, [step for step in steps if runs[step.name] == 1], features_in(result)
 
 
 def _stages(network: Any, steps: list[Step]) -> tuple[list[Step], bool]:

@@ -157,8 +157,9 @@ class InferenceNetwork(nn.Module):
         self.model = inference_copy(model, parts).to(device)
         self._is_stock = not isinstance(self.model, Plain) and is_stock(self.model)
         # A hook is not copied, and may write to the original. The first batch will show that.
-        hooked = isinstance(model, nn.Module) and is_hooked(*self.model.modules())
-        self._unchecked = [model if isinstance(model, ReIDModel) else Plain(model)] * hooked
+        self._unchecked: list[ReIDModel] = []  # In a list, the original does not become a layer.
+        if isinstance(model, nn.Module) and is_hooked(*self.model.modules()):
+            self._unchecked.append(model if isinstance(model, ReIDModel) else Plain(model))
         is_folded = self._is_stock and isinstance(self.model.taps, StreamTaps)
         if is_folded:
             fuse_layers(self.model)
