@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -436,3 +438,76 @@ def test_a_test_set_opens_as_a_gallery_but_is_not_saved_over(tmp_path):
         gallery.save(file)
     gallery.save(tmp_path / "gallery.npz")
     assert load_features(file).dataset == "regdb"
+
+
+ENROLLER = """
+import os, sys
+from vireid.features import FeatureSet
+from vireid.search import Gallery
+
+file, start = sys.argv[1], int(sys.argv[2])
+print(flush=True)
+input()
+for number in range(start, start + 60):
+    gallery = Gallery.load(file) if os.path.exists(file) else Gallery()
+    gallery.add(FeatureSet([[1.0, number]], [number]))
+    try:
+        gallery.save(file)
+    except FileExistsError:
+        continue
+    print(number)
+"""
+
+
+def test_two_processes_lose_no_save(tmp_path):
+    command = [sys.executable, "-c", ENROLLER, tmp_path / "gallery.npz"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    processes = [subprocess.Popen([*command, start], **pipes) for start in ("0", "100")]
+    for process in processes:  # Both have imported torch before either starts.
+        process.stdout.readline()
+    with ThreadPoolExecutor(2) as pool:
+        printed = " ".join(pool.map(lambda process: process.communicate("\n")[0], processes))
+    assert [process.returncode for process in processes] == [0, 0]
+    assert set(load_features(tmp_path / "gallery.npz").identities) == set(map(int, printed.split()))
+
+
+def test_an_empty_file_is_saved_over(tmp_path):
+    (file := tmp_path / "gallery.npz").touch()
+    assert len(reopened(enrolled(crowd(["a"])), file)) == 8
+
+
+@pytest.mark.parametrize("digests", [None, np.arange(1, 9, dtype="u8")])
+def test_a_file_with_relative_paths_and_no_digests_knows_its_pictures(digests, tmp_path):
+    (items := crowd(["a"])).save(tmp_path / "old.npz")
+    (gallery := Gallery.load(tmp_path / "old.npz")).add(replace(items, digests=digests))
+    assert len(gallery) == 8
+
+
+def test_sync_follows_a_picture_into_the_other_modality(tmp_path):
+    gallery, items = Gallery(), pictures_of("Ana", tmp_path)
+    gallery.sync(items)
+    gallery.sync(
+        moved := replace(items, features=-items.features, modalities=items.modalities[::-1])
+    )
+    assert len(gallery) == 8 and gallery.search(moved, 1)[0][0].similarity == pytest.approx(1)
+
+
+def test_sync_forgets_a_copy_that_has_gone(tmp_path):
+    gallery, items = Gallery(), pictures_of("Ana", tmp_path)
+    gallery.sync(replace(items[[0, 0]], paths=[items.paths[0], tmp_path / "copy.jpg"]))
+    gallery.sync(items)
+    assert gallery.remove(paths=tmp_path / "copy.jpg", missing_ok=True) == 0
+
+
+def test_a_copy_stays_with_its_item_when_earlier_ones_go(tmp_path):
+    gallery = enrolled(pictures_of("Ana", tmp_path / "people"))
+    gallery.add(pictures_of(None, tmp_path / "door")[5])
+    gallery.remove(rows=[0, 2])
+    assert gallery.remove(paths=tmp_path / "door") == 1
+    assert [Path(path).stem for path in gallery.to_feature_set().paths] == list("13467")
+
+
+def test_an_unnamed_picture_that_comes_under_two_names_gets_both(tmp_path):
+    gallery = enrolled(picture := pictures_of(None, tmp_path)[0])
+    gallery.add(replace(picture[[0, 0]], identities=["Ana", "Bo"]))
+    assert gallery.to_feature_set().identities.tolist() == ["Ana", "Bo"]

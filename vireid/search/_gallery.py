@@ -13,19 +13,10 @@ from torch import Tensor
 from vireid._utils import check_choice, check_count, check_type
 from vireid._utils.arrays import Array, unit_rows
 from vireid._utils.files import StrPath, remove_drafts, stamp_of
-from vireid._utils.labels import as_labels, check_same_kind
 from vireid.features import FeatureSet, load_features
 from vireid.rerank import PreparedGallery
-from vireid.search._items import Items, Labels, Paths, absolute, keys_of, own_unit_rows
-from vireid.search._matching import (
-    ANY,
-    Calibration,
-    Match,
-    Matcher,
-    by_track,
-    calibrate,
-    modalities_of,
-)
+from vireid.search._items import Items, Paths, absolute, hashes_of, own_unit_rows
+from vireid.search._matching import ANY, Calibration, Match, Matcher, by_track, calibrate, kinds_of
 
 MOST_RERANKED = 200_000  # Preparing compares every pair of items.
 
@@ -114,14 +105,12 @@ class Gallery:
             paths: Picture files, or folders of them.
             rows: Or else rows, as in :class:`Match`, or a mask of them.
         """
-        chosen, label = self._select(None, paths, rows, False), as_labels("identity", [identity], 1)
-        if self._items["identities"] is not None:
-            check_same_kind("the gallery's identities and this", self._items["identities"], label)
+        items, chosen = self._items, self._select(None, paths, rows, missing_ok=False)
+        label = items.label_of(identity)
         # The next sync must still know these items by the name that it gave them.
-        for row in np.flatnonzero(chosen & self._items["synced"] & ~self._items["unnamed"]):
-            self._items.aliases_of(row).setdefault("name", self._items["identities"][row].item())
-        self._items.set("identities", np.flatnonzero(chosen), label)
-        self._items["unnamed"][chosen] = False
+        for row in np.flatnonzero(chosen & items["synced"] & ~items["unnamed"]).tolist():
+            items.aliases[row].setdefault("name", items["identities"][row].item())
+        items.name(np.flatnonzero(chosen), label)
         self._changed()
         return int(chosen.sum())
 
@@ -150,7 +139,7 @@ class Gallery:
                 "calibrating needs a gallery, and people whom the model did not train on; "
                 f"got {len(self)} items and {len(people)} such pictures"
             )
-        kinds, found = modalities_of(people.modalities, len(people)), {}
+        kinds, found = kinds_of(people.modalities, len(people)), {}
         for kind in np.unique(kinds).tolist():
             own = people[kinds == kind]
             queries = self._queries("people", own)
@@ -195,7 +184,7 @@ class Gallery:
         if isinstance(query, Sized) and not len(query):
             return []
         queries = self._queries("query", query)
-        kinds = modalities_of(getattr(query, "modalities", None), len(queries))
+        kinds = kinds_of(getattr(query, "modalities", None), len(queries))
         if tracks is not None and tracks is not False:
             queries, kinds = by_track(queries, kinds, tracks)
         answers: list[list[Match]] = [[] for _ in kinds]
@@ -227,12 +216,13 @@ class Gallery:
         file, items = Path(path).resolve(), self._items
         if len(self) and file.parent != items.home:
             items.set("paths", slice(len(self)), absolute(items["paths"], items.home))
-        known: Any = {"thresholds": self._thresholds, "aliases": items.aliases() or None}
+        known: Any = {"thresholds": self._thresholds, "aliases": items.aliases or None}
         settings = {name: value for name, value in known.items() if value is not None}
         settings |= {"thresholds_for": self._checksum()} if settings else {}
         file.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(file.with_name(f".{file.name}.lock"), mode=0o666):
-            if not overwrite and stamp_of(file) not in (self._stamps.get(file), None):
+            has_content = file.exists() and file.stat().st_size > 0
+            if has_content and not overwrite and stamp_of(file) != self._stamps.get(file):
                 raise FileExistsError(
                     f"{path} holds a test set, or a gallery that this one has not seen: "
                     "load it again, name another file, or set overwrite"
@@ -250,12 +240,12 @@ class Gallery:
         if stored.dataset is None and stored.is_query is None:  # Never save over a test set.
             gallery._stamps[file] = stamp
         if len(stored):
-            gallery._items.append(*gallery._incoming(stored, may_take=True))
+            gallery._items.append(*gallery._items.columns_of(stored, may_take=True))
         is_current = settings.get("thresholds_for") == gallery._checksum()
         if "thresholds" in settings:
             gallery._thresholds = settings["thresholds"] if is_current else {}
         for row, aliases in settings.get("aliases", {}).items() if is_current else ():
-            gallery._items.aliases_of(int(row)).update(aliases)
+            gallery._items.aliases[int(row)] = aliases
         return gallery
 
     def _enrol(self, new: FeatureSet, sync: bool) -> None:
@@ -269,47 +259,37 @@ class Gallery:
 
     def _take_in(self, new: FeatureSet, sync: bool) -> np.ndarray:
         """Add the new pictures, note what is new about the others, and give the row of each."""
-        items, size, (features, labels) = self._items, len(self), self._incoming(new)
+        items, size = self._items, len(self)
+        features, labels = items.columns_of(new)
         labels["synced"] = np.full(len(new), sync)
         labels["paths"] = absolute(labels["paths"], Path.cwd())
-        twins = items.twins(features, labels)
-        is_new = twins == size + np.arange(len(new))
+        rows = items.rows_for(features, labels)
+        is_new = rows > np.maximum.accumulate(np.r_[size - 1, rows[:-1]])  # Above all before it.
         if is_new.any():
-            chosen = slice(None) if is_new.all() else is_new
+            chosen = slice(None) if is_new.all() else is_new  # A slice copies nothing.
             items.append(features[chosen], {name: one[chosen] for name, one in labels.items()})
             self.model = new.model
             self._changed()
-        rows = np.where(twins < size, twins, size - 1 + is_new.cumsum()[(twins - size).clip(0)])
-        if sync:  # What only sync holds is where the source says that it is now.
+        if (gets_name := items["unnamed"][rows] & ~labels["unnamed"]).any():
+            items.name(rows[gets_name], labels["identities"][gets_name])
+            self._changed()
+        if sync:  # What only sync holds is where the source says that it is now, and nowhere else.
             firsts = np.unique(rows, return_index=True)[1]
             again = firsts[~is_new[firsts] & items["synced"][rows[firsts]]]
-            for name in labels.keys() & {"paths", "cameras"}:
+            for name in labels.keys() & {"paths", "cameras", "modalities"}:
                 items.set(name, rows[again], labels[name][again])
-        for at in np.flatnonzero(~is_new):
-            row, path = rows[at], str(labels["paths"][at])
-            items["synced"][row] &= sync
+            for row in items.aliases.keys() & rows[again].tolist():
+                items.aliases[row].pop("paths", None)
+        items["synced"][rows] &= sync
+        for row, path in zip(rows[~is_new].tolist(), labels["paths"][~is_new], strict=True):
             if path and path != items["paths"][row]:
-                items.aliases_of(row).setdefault("paths", {})[path] = True  # A set, for JSON.
-            if items["unnamed"][row] and not labels["unnamed"][at]:
-                self.name(labels["identities"][at], rows=[row])
+                items.aliases[row].setdefault("paths", {})[path] = True  # A set, for JSON.
         return rows
-
-    def _incoming(self, new: FeatureSet, may_take: bool = False) -> tuple[Tensor, Labels]:
-        features = self._fitting(own_unit_rows("feature_set", new.features, may_take))
-        return features, self._items.labels_of(new) | {"keys": keys_of(features, new.digests)}
 
     def _queries(self, name: str, given: FeatureSet | Array) -> Tensor:
         self._check_model(name, given)
         features = given.features if isinstance(given, FeatureSet) else given
-        return self._fitting(unit_rows(name, features))
-
-    def _fitting(self, rows: Tensor) -> Tensor:
-        held = self._items.features
-        if len(held) and rows.shape[1] != held.shape[1]:
-            raise ValueError(
-                f"this gallery's features are {held.shape[1]} wide, got {rows.shape[1]}"
-            )
-        return rows.to(held.device)
+        return self._items.check_width(unit_rows(name, features))
 
     def _check_model(self, name: str, given: FeatureSet | Array) -> None:
         model = given.model if isinstance(given, FeatureSet) else None
@@ -380,8 +360,10 @@ class Gallery:
             return None
         is_enrolled = np.isin(people.identities, held[~self._items["unnamed"]])
         # A picture that is itself in the gallery would only find itself.
-        keys = keys_of(own_unit_rows("people", people.features, False), people.digests)
-        is_item = np.isin(keys, self._items["keys"])
+        hashes = hashes_of(own_unit_rows("people", people.features, may_take=True))
+        is_item = np.isin(hashes, self._items["hashes"])
+        if people.digests is not None:
+            is_item |= np.isin(people.digests, self._items["digests"]) & (people.digests != 0)
         if not len(known := people[is_enrolled & ~is_item]):
             return None
         answers = zip(self.search(known, 1), known.identities.tolist(), strict=True)

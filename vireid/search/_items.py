@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,9 @@ from vireid._utils.labels import as_labels, check_same_kind
 from vireid._utils.memory import empty, row_blocks
 from vireid.features import FeatureSet
 
-MAY_BE_BLANK = ("paths", "digests", "unnamed", "synced", "trained")
+# Every gallery has these columns. An item that comes without one gets "", 0 or False.
+MAY_BE_BLANK = {"paths": "U1", "digests": "u8", "unnamed": "?", "synced": "?", "trained": "?"}
 LABELS = ("identities", "cameras", "modalities", *MAY_BE_BLANK)
-REQUIRED_OF_ALL_OR_NONE = ("cameras", "modalities")
 CACHED_ELEMENTS = 2**19
 Labels = dict[str, np.ndarray]
 Paths = StrPath | Iterable[StrPath]
@@ -28,15 +28,17 @@ Paths = StrPath | Iterable[StrPath]
 class Items:
     """Unit features, with a column for each label. Rows past the length are spare room.
 
-    Two columns are no labels. ``keys`` are equal for equal pictures. ``aliases`` holds 0, or a
-    dictionary with the ``paths`` of an item's copies and the ``name`` that it was synced under.
+    Attributes:
+        aliases: By row, the ``paths`` of an item's copies and the ``name`` it was synced under.
+        home: Where the relative paths of an opened file start.
     """
 
     def __init__(self, device: torch.device | str) -> None:
         self._features = torch.empty(0, 0, dtype=torch.float32, device=working_device(device))
         self._labels: Labels = {}
         self._size = 0
-        self.home = Path.cwd()  # Where the relative paths of an opened file start.
+        self.aliases: dict[int, dict[str, Any]] = defaultdict(dict)
+        self.home = Path.cwd()
 
     def __len__(self) -> int:
         return self._size
@@ -49,16 +51,20 @@ class Items:
     def features(self) -> Tensor:
         return self._features[: self._size]
 
-    def labels_of(self, new: FeatureSet) -> Labels:
-        """The columns of ``new``, complete and of the kinds that are held."""
-        labels = {name: getattr(new, name) for name in LABELS if getattr(new, name) is not None}
-        if "identities" not in labels:
+    def check_width(self, features: Tensor) -> Tensor:
+        """``features`` on the gallery's device, if they can be compared with its own."""
+        if self._size and features.shape[1] != (width := self._features.shape[1]):
+            raise ValueError(f"this gallery's features are {width} wide, got {features.shape[1]}")
+        return features.to(self._features.device)
+
+    def columns_of(self, new: FeatureSet, may_take: bool = False) -> tuple[Tensor, Labels]:
+        """The features of ``new`` and its labels, complete and of the kinds that are held."""
+        features = self.check_width(own_unit_rows("feature_set", new.features, may_take))
+        labels = {name: np.zeros(len(new), kind) for name, kind in MAY_BE_BLANK.items()}
+        labels |= {name: getattr(new, name) for name in LABELS if getattr(new, name) is not None}
+        if new.identities is None:
             labels["unnamed"] = np.ones(len(new), bool)
-        for mask in ("unnamed", "synced"):
-            labels.setdefault(mask, np.zeros(len(new), bool))
-        labels.setdefault("paths", np.zeros(len(new), "U1"))
-        labels.setdefault("digests", np.zeros(len(new), np.uint64))
-        for name in REQUIRED_OF_ALL_OR_NONE if self._size else ():
+        for name in ("cameras", "modalities") if self._size else ():
             if (name in labels) != (name in self._labels):
                 raise ValueError(
                     f"this gallery's items have {'no ' * (name in labels)}{name}, so feature_set "
@@ -68,7 +74,7 @@ class Items:
             labels.pop("identities", None)
         for name in labels.keys() & self._labels.keys():
             check_same_kind(f"the gallery's and the new {name}", self[name], labels[name])
-        return labels
+        return features, labels | {"hashes": hashes_of(features)}
 
     @torch.inference_mode(False)  # A store made in inference mode could not be added to outside it.
     def append(self, features: Tensor, labels: Labels) -> None:
@@ -76,13 +82,12 @@ class Items:
         start, end = self._size, self._size + len(features)
         if not start:
             self._features = features.clone() if features.is_inference() else features
-            self._labels, self._size = {name: one.copy() for name, one in labels.items()}, end
-            return
-        if end > len(self._features):
-            room = empty(max(end, start * 3 // 2), features.shape[1], features.device)
-            room[:start] = self.features
-            self._features = room
-        self._features[start:end] = features
+        else:
+            if end > len(self._features):
+                room = empty(max(end, start * 3 // 2), features.shape[1], features.device)
+                room[:start] = self.features
+                self._features = room
+            self._features[start:end] = features
         for name in self._labels.keys() | labels.keys():
             self.set(name, slice(start, end), labels.get(name))
         self._size = end
@@ -99,36 +104,46 @@ class Items:
             self._labels[name] = column
         self._labels[name][rows] = np.zeros((), kind) if values is None else values
 
-    def aliases(self) -> dict[int, dict[str, Any]]:
-        rows = [] if self["aliases"] is None else np.flatnonzero(self["aliases"]).tolist()
-        return {row: self["aliases"][row] for row in rows}
+    def label_of(self, identity: Any) -> np.ndarray:
+        """One identity as an array, if it is of the kind that is held."""
+        label = as_labels("identity", [identity], 1)
+        if self["identities"] is not None:
+            check_same_kind("the gallery's identities and this", self["identities"], label)
+        return label
 
-    def aliases_of(self, row: Any) -> dict[str, Any]:
-        if self["aliases"] is None or not self["aliases"][row]:
-            self.set("aliases", [row], np.array([{}]))
-        return self["aliases"][row]
+    def name(self, rows: np.ndarray, identities: np.ndarray) -> None:
+        self.set("identities", rows, identities)
+        self["unnamed"][rows] = False
 
-    def twins(self, features: Tensor, labels: Labels) -> np.ndarray:
-        """For each new row, the first row of the same item. New rows count on from the length.
+    def rows_for(self, features: Tensor, labels: Labels) -> np.ndarray:
+        """The row of each new picture: that of the item which it repeats, or the next free one.
 
-        A picture is known by its digest. Without one it is known by its exact features, with its
-        path or else its name. The same picture under two names is two items.
+        A picture is known by its digest and modality. It is also known by its exact features, with
+        its file's name or else its identity. The same picture under two names is two items.
         """
-        twins = np.arange(len(features)) + len(self)
-        seen: dict[Any, list[Any]] = defaultdict(list)
-        for row in _suspects(self["keys"], labels["keys"]).tolist():
-            is_new = row >= len(self)
-            at, rows = (row - len(self), features) if is_new else (row, self.features)
-            item = {key: one[at] for key, one in (labels if is_new else self._labels).items()}
+        size = self._size
+        firsts = size + np.arange(len(features))  # Each one's first occurrence, after the items.
+        seen: dict[Any, dict[Any, int]] = {}  # For each picture, its row under each name.
+        suspects = (_suspects(self[key], labels[key]) for key in ("digests", "hashes"))
+        for row in np.union1d(*suspects).tolist():
+            at = row if row < size else row - size
+            side, columns = (self._features, self._labels) if row < size else (features, labels)
+            item = {key: column[at] for key, column in columns.items()}
             name = None if item["unnamed"] else item["identities"]
-            place = item["paths"] or (None if name is None else (name,)) or row
-            others = seen[item["digests"] or (rows[at].cpu().numpy().tobytes(), place)]
-            same = [other for other, names in others if name in (*names, None) or None in names]
-            if is_new and same:
-                twins[at] = same[0]
+            keys = _picture_keys(side[at], item)
+            by_name = next((seen[key] for key in keys if key in seen), {})
+            seen.update(dict.fromkeys(keys, by_name))
+            if row < size:
+                by_name.setdefault(name, row)
+                by_name.setdefault(self.aliases.get(row, {}).get("name", name), row)
+            elif name is None and by_name:
+                firsts[at] = next(iter(by_name.values()))
             else:
-                others.append((row, (name, (item.get("aliases") or {}).get("name", name))))
-        return twins
+                if name not in by_name:
+                    by_name[name] = by_name.pop(None, row)  # It names an item that has no name.
+                firsts[at] = by_name[name]
+        free_rows = size - 1 + np.cumsum(firsts == size + np.arange(len(features)))
+        return np.where(firsts < size, firsts, free_rows[(firsts - size).clip(0)])
 
     def select(self, identity: Any, paths: Paths | None, rows: Any) -> np.ndarray:
         """A mask of the items that the one given argument names."""
@@ -145,13 +160,11 @@ class Items:
             chosen[numbers.astype(int)] = True
         elif paths is not None and self._size:
             held = [[path] for path in absolute(self["paths"], self.home).tolist()]
-            for row, aliases in self.aliases().items():
+            for row, aliases in self.aliases.items():
                 held[row] += aliases.get("paths", [])
             chosen = _under(held, [paths] if isinstance(paths, str | os.PathLike) else list(paths))
         elif identity is not None and self["identities"] is not None:
-            label = as_labels("identity", [identity], 1)
-            check_same_kind("the gallery's identities and this", self["identities"], label)
-            chosen = (self["identities"] == label) & ~self["unnamed"]
+            chosen = (self["identities"] == self.label_of(identity)) & ~self["unnamed"]
         return chosen
 
     @torch.inference_mode(False)
@@ -165,14 +178,16 @@ class Items:
         for rows in row_blocks(len(moved), target.shape[1], CACHED_ELEMENTS):
             target[rows] = self._features.index_select(0, moved[rows])
         self._size = len(kept)
+        staying = {int(kept.searchsorted(r)): one for r, one in self.aliases.items() if not gone[r]}
+        self.aliases = defaultdict(dict, staying)
         if not self._size:
             self._labels = {}
         elif self["unnamed"].all():
             self._labels.pop("identities", None)
 
-    def as_fields(self) -> Mapping[str, Any]:
+    def as_fields(self) -> dict[str, Any]:
         """The fields of a feature set, less blank ones. No removed name shows in a text's width."""
-        labels = {name: self[name] for name in LABELS if self._size and name in self._labels}
+        labels = {name: self[name] for name in LABELS if name in self._labels}
         for name in labels.keys() & MAY_BE_BLANK:
             if not np.count_nonzero(labels[name]) or (name == "unnamed" and labels[name].all()):
                 del labels[name]
@@ -194,11 +209,10 @@ def own_unit_rows(name: str, features: Any, may_take: bool) -> Tensor:
     return torch.div(matrix, lengths.masked_fill_(is_unit, 1), out=out)
 
 
-def keys_of(features: Tensor, digests: np.ndarray | None) -> np.ndarray:
-    """A number for each row that equal pictures share, and others seldom do."""
+def hashes_of(features: Tensor) -> np.ndarray:
+    """A number for each row that equal features share, and others seldom do. It is never 0."""
     bits = features[:, :16].cpu().numpy().view(np.uint32)
-    mixed = bits @ np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype=np.uint64)
-    return mixed if digests is None else np.where(digests, digests, mixed)
+    return bits @ np.random.default_rng(0).integers(2**63, size=bits.shape[1], dtype="u8") | 1
 
 
 def absolute(paths: np.ndarray, home: Path) -> np.ndarray:
@@ -208,9 +222,20 @@ def absolute(paths: np.ndarray, home: Path) -> np.ndarray:
     return np.array([path and str(home / path) for path in paths.tolist()])
 
 
+def _picture_keys(features: Tensor, item: dict[str, Any]) -> list[Any]:
+    """What an item would share with another that shows the same picture."""
+    keys = [(item["digests"], item.get("modalities"))] if item["digests"] else []
+    if item["paths"] or not item["unnamed"]:
+        label = os.path.split(item["paths"])[1] or item.get("identities")
+        keys.append((features.cpu().numpy().tobytes(), label))
+    return keys
+
+
 def _suspects(held: np.ndarray | None, new: np.ndarray) -> np.ndarray:
-    """The rows, held and then new, that share their key with another new row."""
-    held, ordered = new[:0] if held is None else held, np.sort(new)
+    """The rows, held and then new, that share a value other than 0 with another new row."""
+    held, ordered = new[:0] if held is None else held, np.sort(new[new != 0])
+    if not len(ordered):
+        return np.arange(0)
     old = np.flatnonzero(ordered.take(ordered.searchsorted(held), mode="clip") == held)
     shared = np.concatenate([held[old], ordered[1:][ordered[1:] == ordered[:-1]]])
     return np.concatenate([old, len(held) + np.flatnonzero(np.isin(new, shared))])

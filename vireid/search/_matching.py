@@ -16,8 +16,6 @@ from vireid.rerank.graph.search import Tile, best_of
 from vireid.search._items import CACHED_ELEMENTS, Items
 
 ANY = "any"  # The modality of features that state none.
-
-
 MOST_QUERIES_AT_ONCE = 1024
 
 
@@ -147,8 +145,8 @@ class Calibration(NamedTuple):
     true_accept_rate: float | None
 
 
-def modalities_of(column: np.ndarray | None, length: int) -> np.ndarray:
-    return np.full(length, ANY) if column is None else column
+def kinds_of(modalities: np.ndarray | None, length: int) -> np.ndarray:
+    return np.full(length, ANY) if modalities is None else modalities
 
 
 def calibrate(
@@ -159,7 +157,7 @@ def calibrate(
     Cosines within a modality run higher than those across, so each modality of the gallery gets its
     own threshold, at the same rank among the strangers' best matches in it.
     """
-    kinds = modalities_of(items["modalities"], len(items))
+    kinds = kinds_of(items["modalities"], len(items))
     names = np.unique(kinds).tolist()
     best = _best_wrong(items, queries, identities, [kinds == name for name in names])
     best = best[best.isfinite().any(1)]
