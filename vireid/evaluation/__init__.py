@@ -1,7 +1,14 @@
 """Scoring a set of features under a protocol, with and without re-ranking."""
 
-from vireid.evaluation.report import Report, load_report, load_reports, save_reports
-from vireid.evaluation.summary import Spread, Summary, summarize
+from vireid.evaluation.report import (
+    Report,
+    Spread,
+    Summary,
+    load_report,
+    load_reports,
+    save_reports,
+    summarize,
+)
 from vireid.evaluation.table import ResultsTable, results_table
 from vireid.evaluation.trials import score
 from vireid.protocols import choose_protocol

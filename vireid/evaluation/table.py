@@ -18,12 +18,14 @@ from vireid.evaluation.report import (
     COLUMNS,
     PROTOCOL,
     Report,
+    Spread,
+    Summary,
     load_reports,
     reranker_phrases,
     setting_phrases,
+    summarize,
     trained_warning,
 )
-from vireid.evaluation.summary import Spread, Summary, summarize
 
 Source = Report | StrPath
 Sources = Source | Iterable[Source]
@@ -286,6 +288,3 @@ def _scope(places: list[Place], every: Collection[Place]) -> str:
         if sum(place[part] in names for place in every) == len(places):
             return "; ".join(names)
     return "; ".join(f"{method} on {setting}" for method, setting in places)
-
-
-# @take evaluation/_notes.py _scope
