@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 NAN_MESSAGE = "distances must not hold NaN"
-FEW_LEVELS = 16
+FEW_LEVELS = 16  # With no more distinct distances than this in a row, shorter keys are tried.
 
 
 def rank_with_torch(

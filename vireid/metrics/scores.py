@@ -82,7 +82,9 @@ def evaluate(
     """
     check_choice("protocol", protocol, (*RULES, None))
     check_count("max_rank", max_rank)
-    matrix = _unconverted(distances)
+    # An array is converted block by block, so that a memory map is never copied whole.
+    is_array = isinstance(distances, np.ndarray) and distances.ndim == 2 and distances.size
+    matrix: Any = distances if is_array else as_matrix("distances", distances)
     shape = tuple(matrix.shape)
     if protocol is None and query_cameras is not None and gallery_cameras is not None:
         query = as_labels("query_cameras", query_cameras, shape[0]).tolist()
@@ -102,7 +104,7 @@ def evaluate(
 
 
 def evaluate_rows(
-    blocks: Iterable[Tensor | np.ndarray],
+    blocks: Iterable[Any],
     shape: tuple[int, ...],
     ids: tuple[Any, ...],
     cameras: tuple[Any, ...],
@@ -114,9 +116,17 @@ def evaluate_rows(
     cameras = camera_codes(cameras[0], cameras[1], shape, rule)
     parts, start = [], 0
     for block in blocks:
-        rows = slice(start, start := start + len(block))
-        seen_by = (cameras[0][rows], cameras[1]) if cameras else ()
-        parts.append(_per_query(block, (ids[0][rows], ids[1]), seen_by, rule, max_rank))
+        rank: Any = rank_with_numpy
+        size, codes = CPU_BLOCK, (*ids, *cameras)
+        if _is_on_gpu(block):
+            rank, size = rank_with_torch, GPU_BLOCK
+            codes = tuple(torch.from_numpy(side).to(block.device) for side in codes)
+        counted_once = None if rule == "standard" else codes[1]  # The gallery's identities.
+        for rows in row_blocks(len(block), shape[1], size):
+            queries = slice(start + rows.start, start + rows.stop)
+            masks = correct_and_excluded(queries, codes[:2], codes[2:], rule)
+            parts.append(rank(as_matrix("distances", block[rows]), *masks, counted_once, max_rank))
+        start += len(block)
     first, precision, penalty = np.concatenate(parts, axis=1)
     if len(first) == 0:
         raise ValueError(
@@ -127,45 +137,8 @@ def evaluate_rows(
         )
     found_at = np.bincount(first.astype(np.int64), minlength=max_rank + 1)
     cmc = found_at[1 : max_rank + 1].cumsum() / len(first)
-    return Scores(
-        cmc,
-        float(precision.mean()),
-        float(penalty.mean()),
-        scored=len(first),
-        skipped=shape[0] - len(first),
-    )
-
-
-def _unconverted(distances: Array) -> Tensor | np.ndarray:
-    """A large array is converted block by block, so that a memory map is never copied whole."""
-    if isinstance(distances, np.ndarray) and distances.ndim == 2 and distances.size:
-        return distances
-    return as_matrix("distances", distances)
-
-
-def _per_query(
-    matrix: Tensor | np.ndarray,
-    ids: tuple[Any, ...],
-    cameras: tuple[Any, ...],
-    rule: str,
-    max_rank: int,
-) -> np.ndarray:
-    """(3, scored queries): the rank that CMC counts, AP and INP."""
-    on_gpu = _is_on_gpu(matrix)
-    if on_gpu:
-        ids, cameras = (
-            tuple(torch.from_numpy(side).to(matrix.device) for side in pair)
-            for pair in (ids, cameras)
-        )
-    rank = rank_with_torch if on_gpu else rank_with_numpy
-    parts = []
-    for rows in row_blocks(len(matrix), matrix.shape[1], GPU_BLOCK if on_gpu else CPU_BLOCK):
-        correct, excluded = correct_and_excluded(rows, ids, cameras, rule)
-        block = as_matrix("distances", matrix[rows])
-        parts.append(
-            rank(block, correct, excluded, None if rule == "standard" else ids[1], max_rank)
-        )
-    return np.concatenate(parts, axis=1)
+    mean_ap, mean_inp = float(precision.mean()), float(penalty.mean())
+    return Scores(cmc, mean_ap, mean_inp, scored=len(first), skipped=shape[0] - len(first))
 
 
 def _is_on_gpu(matrix: Tensor | np.ndarray) -> bool:

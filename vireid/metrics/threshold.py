@@ -1,7 +1,6 @@
 """The similarity below which a search should answer "no match"."""
 
 import math
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -79,7 +78,14 @@ def choose_threshold(
     most = len(query) * (len(gallery) if per == "pair" else 1)
     kept = math.ceil(false_accept_rate * most) + 1
     true_parts, false, attempts = [], query.new_empty(0), 0
-    for genuine, impostor in _attempts(query, gallery, ids[0], ids[1], per):
+    for rows in row_blocks(len(query), len(gallery)):
+        similarities, same = cosines(query[rows], gallery), ids[0][rows, None] == ids[1]
+        if per == "pair":
+            genuine, impostor = similarities[same], similarities[~same]
+        else:
+            best, columns = similarities.max(dim=1, keepdim=True)
+            genuine = best.masked_fill(~same.gather(1, columns), -torch.inf)[same.any(1), 0]
+            impostor = similarities.masked_fill_(same, -torch.inf).amax(1)[~same.all(1)]
         true_parts.append(genuine)
         attempts += len(impostor)
         false = torch.cat([false, impostor])
@@ -89,25 +95,8 @@ def choose_threshold(
         raise ValueError("query_ids and gallery_ids must give both correct and wrong matches")
     allowed = false_accepts_allowed(false_accept_rate, attempts)
     threshold = just_above(false.topk(allowed + 1).values[-1], torch.cat([true, false]))
-    return OperatingPoint(
-        threshold,
-        int((true >= threshold).sum()) / len(true),
-        int((false >= threshold).sum()) / attempts,
-    )
-
-
-def _attempts(
-    query: Tensor, gallery: Tensor, query_ids: Tensor, gallery_ids: Tensor, per: str
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Block by block, the similarities of the genuine attempts and of the impostors'."""
-    for rows in row_blocks(len(query), len(gallery)):
-        similarities, same = cosines(query[rows], gallery), query_ids[rows, None] == gallery_ids
-        if per == "pair":
-            yield similarities[same], similarities[~same]
-            continue
-        best, columns = similarities.max(dim=1, keepdim=True)
-        genuine = best.masked_fill(~same.gather(1, columns), -torch.inf)[same.any(1), 0]
-        yield genuine, similarities.masked_fill_(same, -torch.inf).amax(1)[~same.all(1)]
+    true_accepts, false_accepts = int((true >= threshold).sum()), int((false >= threshold).sum())
+    return OperatingPoint(threshold, true_accepts / len(true), false_accepts / attempts)
 
 
 def false_accepts_allowed(rate: float, attempts: int) -> int:

@@ -235,7 +235,8 @@ def measure(
     An item's match is the j in the other set with the highest s_ij − best_j / 2. The second term
     marks down hubs: items that are close to everything.
     """
-    match = across.best(s_across.sub(across.at_ends(best), alpha=0.5))
+    marked_down = s_across.sub(across.at_ends(best), alpha=0.5)
+    match = across.ends.gather(1, marked_down.argmax(dim=1, keepdim=True))
     closest, nearest = s_own.max(dim=1, keepdim=True)
     Q, (G, D) = len(query.rows), gallery.rows.shape
     measures = (

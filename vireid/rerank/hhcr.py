@@ -1,7 +1,6 @@
 """Heterogeneous and homogeneous consistency re-ranking (HHCR): the calls that users make."""
 
 from collections.abc import Iterable, Iterator
-from itertools import repeat
 from typing import Any, NamedTuple
 
 from vireid._utils.arrays import Array, as_matrix, same_kind, unit_rows
@@ -126,7 +125,7 @@ def hhcr_trials(
     """
     queries = _Queries(query, query_cameras, gallery_cameras, options)
     if gallery_cameras is None:
-        return map(queries.trial, galleries, repeat(None))
+        return map(queries.trial, galleries)
     galleries, cameras = list(galleries), [one for one in gallery_cameras if one is not None]
     if len(cameras) != len(galleries):
         raise ValueError(
@@ -155,7 +154,7 @@ class _Queries:
         self.given, self.cameras, self.features = query, cameras, unit_rows("query", query)
         self.method = (Published if settings.published else Adaptive)(self.features, settings)
 
-    def trial(self, gallery: Array, cameras: Any) -> HHCRTrial:
+    def trial(self, gallery: Array, cameras: Any = None) -> HHCRTrial:
         items = as_matrix("gallery", gallery)
         check_result_fits(len(self.features), len(items), self.features.device)
         tiles, settings = self.similarities(gallery, cameras)

@@ -77,7 +77,10 @@ class PreparedGallery:
         for name, switch in {**steps, "companions": companions, "anchor": anchor}.items():
             check_choice(name, switch, (True, False))
         whole = unit_rows("gallery", gallery)
-        cameras = None if gallery_cameras is None else _codes(gallery_cameras, whole)
+        cameras = None
+        if gallery_cameras is not None:
+            labels = as_labels("gallery_cameras", gallery_cameras, len(whole))
+            cameras = torch.from_numpy(np.unique(labels, return_inverse=True)[1]).to(whole.device)
         evidence = len(whole) / (len(whole) + ENOUGH_ITEMS)
         with autocast_off(whole), full_float32():
             directions = main_directions(whole)
@@ -122,11 +125,6 @@ class PreparedGallery:
             best = scores.max(dim=1).indices
             scores.scatter_add_(1, self._companions[best], self._bonuses[best])
             yield Tile(rows, slice(0, len(self)), scores)
-
-
-def _codes(cameras: Any, rows: Tensor) -> Tensor:
-    labels = as_labels("gallery_cameras", cameras, len(rows))
-    return torch.from_numpy(np.unique(labels, return_inverse=True)[1]).to(rows.device)
 
 
 def _prepare(

@@ -1,6 +1,6 @@
 """k-reciprocal re-ranking, and its camera-aware form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -54,17 +54,15 @@ def k_reciprocal(
     check_choice("query_only", query_only, (True, False))
     pool, count = unit_pool(query, gallery)
     candidates = count if query_only else len(pool)
-    best = Best(max(k1 + 1, k2))
-
-    def visit(tile: Tile) -> None:
+    best, lowest = Best(max(k1 + 1, k2)), pool.new_ones(len(pool))
+    for tile in tiles_within(pool):
+        lowest[tile.rows].clamp_max_(tile.values.amin(dim=1))
         if tile.columns.start < candidates:
             best.add(tile._replace(values=tile.values[:, : candidates - tile.columns.start]))
-
-    farthest = _search(pool, visit)
     lists = best.lists().indices
     sets = _expanded_sets(lists, k1)
     averaged = lists[:, :k2] if k2 > 1 else None
-    return same_kind(_jaccard(pool, count, sets, averaged, farthest, 1, float(lam)), query)
+    return same_kind(_jaccard(pool, count, sets, averaged, lowest, 1, float(lam)), query)
 
 
 def ca_jaccard(
@@ -111,30 +109,19 @@ def ca_jaccard(
     pool, count = unit_pool(query, gallery)
     cameras = pool_cameras(query_cameras, gallery_cameras, pool[:count], pool[count:])
     searches = Best(max(k1_intra + 1, k2_intra)), Best(max(k1_inter + 1, k2_inter))
-
-    def visit(tile: Tile) -> None:
+    lowest = pool.new_ones(len(pool))
+    for tile in tiles_within(pool):
+        lowest[tile.rows].clamp_max_(tile.values.amin(dim=1))
         same = cameras[tile.rows, None] == cameras[tile.columns]
         # Shifted below -1, these rank after every cosine, with the item itself first among them.
         later = tile.values.clamp_max(2) - 4
         searches[0].add(tile._replace(values=tile.values.where(same, later)))
         searches[1].add(tile._replace(values=later.where(same, tile.values)))
-
-    farthest = _search(pool, visit)
     intra, inter = (search.lists().indices for search in searches)
-    sets = _pairs(
-        torch.cat([_reciprocal(intra[:, : k1_intra + 1]), _reciprocal(inter[:, : k1_inter + 1])], 1)
-    )
+    members = [_reciprocal(intra[:, : k1_intra + 1]), _reciprocal(inter[:, : k1_inter + 1])]
+    sets = _pairs(torch.cat(members, dim=1))
     averaged = torch.cat([intra[:, :k2_intra], inter[:, :k2_inter]], dim=1)
-    return same_kind(_jaccard(pool, count, sets, averaged, farthest, 2, float(lam)), query)
-
-
-def _search(pool: Tensor, visit: Callable[[Tile], None]) -> Tensor:
-    """Show all similarities to ``visit``, and return each row's largest squared distance."""
-    lowest = pool.new_ones(len(pool))
-    for tile in tiles_within(pool):
-        lowest[tile.rows] = lowest[tile.rows].minimum(tile.values.amin(dim=1))
-        visit(tile)
-    return (2 - 2 * lowest).clamp_min(1e-6)
+    return same_kind(_jaccard(pool, count, sets, averaged, lowest, 2, float(lam)), query)
 
 
 def _jaccard(
@@ -142,11 +129,15 @@ def _jaccard(
     count: int,
     pairs: tuple[Tensor, Tensor],
     averaged: Tensor | None,
-    farthest: Tensor,
+    lowest: Tensor,
     power: int,
     lam: float,
 ) -> Tensor:
-    """The distances for sets given as ``pairs``, each averaged over its row of ``averaged``."""
+    """The distances for sets given as ``pairs``, each averaged over its row of ``averaged``.
+
+    ``lowest`` holds each item's lowest cosine in the pool.
+    """
+    farthest = (2 - 2 * lowest).clamp_min(1e-6)  # As a squared distance.
     sets = Sparse.from_entries(*pairs, pool.new_zeros(len(pairs[0])), (len(pool), len(pool)))
     squared = 2 - 2 * pair_dots(pattern(sets), pool)
     weights = (squared / farthest[sets.rows]).pow(power).neg().exp()

@@ -266,7 +266,7 @@ class Gallery:
         rows = items.rows_for(features, labels)
         is_new = rows > np.maximum.accumulate(np.r_[size - 1, rows[:-1]])  # Above all before it.
         if is_new.any():
-            chosen = slice(None) if is_new.all() else is_new  # A slice copies nothing.
+            chosen: Any = slice(None) if is_new.all() else is_new  # A slice copies nothing.
             items.append(features[chosen], {name: one[chosen] for name, one in labels.items()})
             self.model = new.model
             self._changed()

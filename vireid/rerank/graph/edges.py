@@ -69,10 +69,6 @@ class Edges:
         """``(N, 1)`` values of the items, as ``(N, K)`` values of each edge's far end."""
         return values.take(self.ends)
 
-    def best(self, values: Tensor) -> Tensor:
-        """``(N, 1)``: the far end of each item's edge with the highest value."""
-        return self.ends.gather(1, values.argmax(dim=1, keepdim=True))
-
     def weigh(self, s: Tensor, bars: Tensor, sharpness: float, log_odds: Tensor | float) -> Tensor:
         """w_ij = σ(log_odds + sharpness · (s_ij − (θ_i + θ_j) / 2)), for ``(N, 1)`` bars θ."""
         lead = s.sub(self.at_ends(bars).add_(bars), alpha=0.5)

@@ -7,7 +7,6 @@ edges in its factors, however noisy the graph is.
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import Self
@@ -44,13 +43,8 @@ def pair_dots(pairs: Tensor, rows: Tensor) -> Tensor:
 class Matrix(ABC):
     """What the re-rankers need of a graph."""
 
-    @property
-    @abstractmethod
-    def shape(self) -> tuple[int, int]: ...
-
-    @property
-    @abstractmethod
-    def device(self) -> torch.device: ...
+    shape: tuple[int, int]
+    device: torch.device
 
     @property
     @abstractmethod
@@ -95,14 +89,12 @@ class Matrix(ABC):
         return self.scaled(1 / self.apply(ones)[:, 0].clamp_min(1e-24))
 
 
-@dataclass(frozen=True, eq=False)
 class Sparse(Matrix):
     """Compressed rows: row i owns ``columns`` and ``values`` from ``offsets[i]`` on."""
 
-    offsets: Tensor
-    columns: Tensor
-    values: Tensor
-    width: int
+    def __init__(self, offsets: Tensor, columns: Tensor, values: Tensor, width: int) -> None:
+        self.offsets, self.columns, self.values, self.width = offsets, columns, values, width
+        self.shape, self.device = (len(offsets) - 1, width), values.device
 
     @staticmethod
     def from_lists(indices: Tensor, width: int, values: Tensor | None = None) -> "Sparse":
@@ -132,14 +124,6 @@ class Sparse(Matrix):
         return Sparse(torch.cat(counts).cumsum(0), columns, values, parts[0].width)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.offsets) - 1, self.width
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-    @property
     def rows(self) -> Tensor:
         """The row of each entry."""
         return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.columns))
@@ -147,9 +131,8 @@ class Sparse(Matrix):
     @cached_property
     def T(self) -> "Sparse":
         columns, order = _narrowed(self.columns, self.width).sort(stable=True)
-        offsets = torch.searchsorted(
-            columns.long(), torch.arange(self.width + 1, device=self.device)
-        )
+        starts = torch.arange(self.width + 1, device=self.device)
+        offsets = torch.searchsorted(columns.long(), starts)
         return Sparse(offsets, self.rows[order], self.values[order], self.shape[0])
 
     def __getitem__(self, rows: slice) -> "Sparse":
@@ -234,18 +217,12 @@ class Sparse(Matrix):
         return self.rows[mine], other.columns[theirs], self.values[mine], other.values[theirs]
 
 
-@dataclass(frozen=True, eq=False)
 class Pair(Matrix):
-    left: Matrix
-    right: Matrix
+    """Two matrices whose product or sum is left unevaluated."""
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.left.shape[0], self.right.shape[1]
-
-    @property
-    def device(self) -> torch.device:
-        return self.left.device
+    def __init__(self, left: Matrix, right: Matrix) -> None:
+        self.left, self.right = left, right
+        self.shape, self.device = (left.shape[0], right.shape[1]), left.device
 
 
 class Product(Pair):
