@@ -1,4 +1,5 @@
 import io
+import pickle
 import sys
 from dataclasses import replace
 from functools import partial
@@ -202,6 +203,11 @@ def test_no_type_3_font_is_embedded_and_no_setting_changes(draw):
         assert b"/FontFile2" in pdf and b"/Type3" not in pdf
         assert b"/FontType 42" in eps and b"/FontType 3" not in eps
         assert matplotlib.rcParams["pdf.fonttype"] == matplotlib.rcParams["ps.fonttype"] == 3
+
+
+def test_a_figure_can_be_sent_to_another_process():
+    figure = pickle.loads(pickle.dumps(plot_distances([[2.0, 1.0]], [1], [1, 2])))
+    assert figure.axes[0].figure is figure and b"/FontFile2" in saved(figure, "pdf")
 
 
 def test_a_plot_goes_into_the_callers_axes_and_their_figure_is_left_as_it_is(draw):

@@ -17,10 +17,10 @@ from vireid.evaluation.trials import unit_features
 from vireid.features import FeatureSet, required
 from vireid.metrics import Scores
 from vireid.plots._figures import (
-    LITERAL,
     WRONG,
     Axes,
     Figure,
+    distance_rows,
     literal_legend,
     panel_axes,
     titled,
@@ -51,7 +51,7 @@ def plot_cmc(
         >>> plot_cmc({"cosine": scores}).savefig("cmc.png")
     """
     curves = list(_named_curves(scores))
-    (axes,) = panel_axes(ax, 1, (5.5, 4))
+    (axes,) = panel_axes(ax, [""], (5.5, 4))
     lines = [line for line in axes.lines if str(line.get_gid()).startswith(CURVE_ID)]
     for index, (name, result) in enumerate(curves, start=len(lines)):
         cmc = 100 * np.array(result.cmc.tolist())
@@ -97,13 +97,11 @@ def plot_distances(
         title: _histograms(as_matrix("distances", values), query_ids, gallery_ids)
         for title, values in titled("distances", distances).items()
     }
-    row = panel_axes(ax, len(panels), (5 * len(panels), 3.6))
-    for axes, (title, (edges, same, different)) in zip(row, panels.items(), strict=True):
+    row = panel_axes(ax, panels, (5 * len(panels), 3.6))
+    for axes, (edges, same, different) in zip(row, panels.values(), strict=True):
         axes.stairs(same, edges, fill=True, color=PALE_RIGHT, label="Same identity")
         axes.stairs(different, edges, hatch="///", color=WRONG, label="Different identity")
         axes.set(xlabel="Distance", ylabel="Share of pairs (%)")
-        if title:
-            axes.set_title(title, **LITERAL)
         axes.margins(y=0.3)
         axes.legend(loc="upper left", fontsize="small", framealpha=1)
     return whole_figure(row[0])
@@ -124,15 +122,13 @@ def _named_curves(scores: Any) -> Iterator[tuple[str, Scores]]:
 def _histograms(matrix: torch.Tensor, query_ids: Any, gallery_ids: Any) -> list[np.ndarray]:
     """The bin edges, then each kind of pair's per cent in each bin."""
     query_ids, gallery_ids = shared_codes("ids", query_ids, gallery_ids, matrix.shape)
-    blocks = list(row_blocks(*matrix.shape))
-    ends = []
+    blocks, ends = list(row_blocks(*matrix.shape)), []
     for rows in blocks:
-        block = matrix[rows].cpu().double().numpy()
-        if np.isnan(block).any():
-            raise ValueError("distances must not hold NaN")
+        block = distance_rows(matrix, rows)
         finite = block[np.isfinite(block)]
         ends += [finite.min(), finite.max()] if finite.size else []
     low, high = min(ends, default=0.0), max(ends, default=0.0)
+    # Distances that are all equal still need bins of some width.
     margin = max(0.5, abs(high) / 2) if high - low <= 1e-12 * abs(high) else 0
     span = low - margin, high + margin
     same, total = np.zeros((2, BINS))
@@ -176,19 +172,20 @@ def plot_tsne(
     check_count("seed", seed, 0)
     panels = titled("features", features)
     shown = _people_to_show(people, panels.values(), seed)
-    samples = {title: _sample(items, shown, images, seed) for title, items in panels.items()}
+    samples = [_sample(items, shown, images, seed) for items in panels.values()]
     colours = _colours(len(shown))
-    row = panel_axes(ax, len(panels), (4.2 * len(panels) + 1.3, 4.2))
-    for axes, (title, items) in zip(row, samples.items(), strict=True):
-        points = _layout(items.features, seed)
+    row = panel_axes(ax, panels, (4.2 * len(panels) + 1.3, 4.2))
+    # The default start, by principal components, divides by zero if a model has collapsed.
+    tsne = require("sklearn.manifold", "plot").TSNE(init="random", random_state=seed)
+    for axes, items in zip(row, samples, strict=True):
+        tsne.set_params(perplexity=min(PERPLEXITY, max(1, (len(items) - 1) / 3)))
+        points = tsne.fit_transform(items.features)
         ink = colours[[shown.index(person) for person in items.identities.tolist()]]
         for modality, marker in MODALITY_MARKERS.items():
             rows = items.modalities == modality
             x, y = points[rows].T
             axes.scatter(x, y, c=ink[rows], marker=marker, s=30, ec="white", lw=0.4)
         axes.set(xticks=[], yticks=[])
-        if title:
-            axes.set_title(title, **LITERAL)
     _legend(row[-1], shown, colours)
     return whole_figure(row[0])
 
@@ -199,9 +196,7 @@ def _people_to_show(people: Any, panels: Iterable[FeatureSet], seed: int) -> lis
         identities = required(items, "identities", "plot_tsne")
         modalities = required(items, "modalities", "plot_tsne")
         present.append(set(identities.tolist()))
-        seen_in += [
-            set(identities[modalities == modality].tolist()) for modality in MODALITY_MARKERS
-        ]
+        seen_in += [set(identities[modalities == kind].tolist()) for kind in MODALITY_MARKERS]
     common, paired = set.intersection(*present), set.intersection(*seen_in)
     if isinstance(people, Integral | float):
         check_count("people", people)
@@ -229,13 +224,6 @@ def _sample(items: FeatureSet, people: list[Any], images: int, seed: int) -> Fea
         raise ValueError(f"features must hold at least two images to show, got {len(rows)}")
     unit = unit_features(items, rows, "cpu")
     return FeatureSet(unit, items.identities[rows], modalities=items.modalities[rows])
-
-
-def _layout(features: np.ndarray, seed: int) -> np.ndarray:
-    perplexity = min(PERPLEXITY, max(1, (len(features) - 1) / 3))
-    # The default start, by principal components, divides by zero if a model has collapsed.
-    options = {"perplexity": perplexity, "init": "random", "random_state": seed}
-    return require("sklearn.manifold", "plot").TSNE(**options).fit_transform(features)
 
 
 def _colours(count: int) -> np.ndarray:

@@ -1,9 +1,10 @@
 """What the plots share: where they are drawn, and how text is kept as text."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+from torch import Tensor
 
 from vireid._utils import require
 
@@ -13,6 +14,10 @@ Figure: TypeAlias = Any
 TRUETYPE = {"pdf.fonttype": 42, "ps.fonttype": 42}  # Publishers refuse the default, Type 3.
 RIGHT, WRONG = "#00893e", "#d1202b"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text is never maths.
+# In a sheet, in image widths: an image's height, and the steps to the next column and line.
+HEIGHT, ACROSS, DOWN = 2.2, 1.16, 2.42
+INCHES = 0.5  # An image's width.
+MOST_IMAGES = 2000
 
 
 def new_figure(width: float, height: float, **options: Any) -> Figure:
@@ -26,19 +31,27 @@ def new_figure(width: float, height: float, **options: Any) -> Figure:
             with require("matplotlib", "plot").rc_context(fonts):
                 super().savefig(fname, **options)
 
+        def __reduce__(self) -> tuple[Any, ...]:  # pickle cannot find a local class by its name.
+            return new_figure, (width, height), self.__getstate__()
+
     return TrueTypeFigure((width, height), dpi=120, **options)
 
 
-def panel_axes(ax: Any, count: int, inches: tuple[float, float]) -> list[Axes]:
-    """``count`` axes: the caller's, or a row in the place of one, or a new figure of this size."""
+def panel_axes(ax: Any, titles: Collection[str], inches: tuple[float, float]) -> list[Axes]:
+    """Titled axes: the caller's, or a row in the place of one, or a new figure of this size."""
+    count = len(titles)
     if ax is None:
-        return list(new_figure(*inches, layout="constrained").subplots(1, count, squeeze=False)[0])
-    given = list(np.ravel(ax))
-    if not all(isinstance(one, require("matplotlib.axes", "plot").Axes) for one in given):
+        ax = new_figure(*inches, layout="constrained").subplots(1, count)
+    row = list(np.ravel(ax))
+    if not all(isinstance(one, require("matplotlib.axes", "plot").Axes) for one in row):
         raise TypeError(f"ax must be a matplotlib Axes or a list of them, got {ax!r}")
-    if len(given) not in (1, count):
-        raise ValueError(f"ax must be one Axes, or one per panel ({count}); got {len(given)}")
-    return given if len(given) == count else _divided(given[0], count)
+    if len(row) not in (1, count):
+        raise ValueError(f"ax must be one Axes, or one per panel ({count}); got {len(row)}")
+    row = row if len(row) == count else _divided(row[0], count)
+    for axes, title in zip(row, titles, strict=True):
+        if title:
+            axes.set_title(title, **LITERAL)
+    return row
 
 
 def whole_figure(axes: Axes) -> Figure:
@@ -72,3 +85,53 @@ def titled(name: str, values: Any) -> dict[str, Any]:
     if not values:
         raise ValueError(f"{name} must hold at least one entry, got none")
     return {str(title): value for title, value in values.items()}
+
+
+def distance_rows(matrix: Tensor, rows: Any) -> np.ndarray:
+    """Some rows of the user's distances, in float64."""
+    block = matrix[rows].cpu().double().numpy()
+    if np.isnan(block).any():
+        raise ValueError("distances must not hold NaN")
+    return block
+
+
+class Sheet:
+    """Lines of images in one Axes. In the caller's Axes, text and borders scale with the images."""
+
+    def __init__(self, width: float, lines: int, images: int, ax: Axes | None) -> None:
+        if images > MOST_IMAGES:
+            raise ValueError(f"one picture can show at most {MOST_IMAGES} images, got {images}")
+        left, top, bottom = -0.55, -0.6, lines * DOWN
+        inches = (width - left) * INCHES, (bottom - top) * INCHES
+        if ax is None:
+            ax = new_figure(*inches).add_axes((0, 0, 1, 1))
+        (self.axes,) = panel_axes(ax, [""], inches)
+        self.scale = float(np.divide(self.axes.bbox.size, inches).min() / self.axes.figure.dpi)
+        self.axes.set(xlim=(left, width), ylim=(bottom, top), autoscale_on=False)
+        self.axes.set_axis_off()
+
+    def image(self, pixels: np.ndarray, left: float, line: int) -> None:
+        extent = left, left + 1, line * DOWN + HEIGHT, line * DOWN
+        self.axes.imshow(pixels, origin="upper", extent=extent)
+
+    def verdict(self, left: float, line: int, is_right: bool) -> None:
+        colour, border, mark = (RIGHT, "-", "✓") if is_right else (WRONG, (0, (2, 1.2)), "✗")
+        rectangle = require("matplotlib.patches", "plot").Rectangle
+        style = {"fill": False, "ec": colour, "ls": border, "lw": 2.5 * self.scale}
+        self.axes.add_artist(rectangle((left, line * DOWN), 1, HEIGHT, **style))
+        # The tick is light on dark and the cross dark on light, so they differ even when tiny.
+        ink, paper = ("white", colour) if is_right else (colour, "white")
+        badge = {"boxstyle": "circle,pad=0.1", "fc": paper, "ec": colour, "lw": self.scale}
+        corner = left + 0.8, line * DOWN + HEIGHT - 0.2
+        self._text(corner, mark, 8, color=ink, bbox=badge, family="DejaVu Sans")
+
+    def heading(self, centre: float, text: str) -> None:
+        self._text((centre, -0.18), text, 10, va="bottom")
+
+    def side_label(self, line: int, text: str) -> None:
+        size = min(9, 135 / max(len(text), 1))  # A long name shrinks to its image's height.
+        self._text((-0.25, line * DOWN + HEIGHT / 2), text, size, rotation=90)
+
+    def _text(self, at: tuple[float, float], text: str, size: float, **style: object) -> None:
+        centred = {"ha": "center", "va": "center", "size": size * self.scale}
+        self.axes.text(*at, text, **{**centred, **LITERAL, **style})

@@ -15,26 +15,12 @@ from vireid._utils.labels import camera_codes, correct_and_excluded, shared_code
 from vireid.data import load_image
 from vireid.data.images import check_image_size
 from vireid.features import FeatureSet, required
-from vireid.plots._figures import (
-    LITERAL,
-    RIGHT,
-    WRONG,
-    Axes,
-    Figure,
-    new_figure,
-    panel_axes,
-    titled,
-    whole_figure,
-)
+from vireid.plots._figures import ACROSS, Axes, Figure, Sheet, distance_rows, titled, whole_figure
 
 Size = tuple[int, int]
-PATCHES = (4, 8, 14, 16, 32)
+PATCHES = (4, 8, 14, 16, 32)  # The usual widths of a transformer's patches, in pixels.
 MOST_LEADING_TOKENS = 9  # A class token and eight registers.
-HEIGHT, ACROSS, DOWN, INCHES = 2.2, 1.16, 2.42, 0.5
-MOST_IMAGES = 2000
-
-
-THUMBNAIL = (264, 120)
+THUMBNAIL = (264, 120)  # The pixels at which each image is drawn.
 DEFAULT_ROWS = 8
 
 
@@ -90,7 +76,9 @@ def plot_ranking(
         sheet.side_label(line, str(query_ids[row]))
     for left, (title, values) in zip(lefts, panels.items(), strict=True):
         sheet.heading(left + k * ACROSS / 2, title)
-        for line, order in enumerate(_orders(values, shape, shown)):
+        if (matrix := as_matrix("distances", values)).shape != shape:
+            raise ValueError(f"distances must have shape {shape}, got {tuple(matrix.shape)}")
+        for line, order in enumerate(distance_rows(matrix, shown.tolist()).argsort(kind="stable")):
             kept = order if excluded is None else order[~excluded[line, order]]
             for rank, item in enumerate(kept[:k]):
                 sheet.image(load_image(gallery_paths[item], THUMBNAIL), left + rank * ACROSS, line)
@@ -150,16 +138,6 @@ def _rows_to_show(rows: Any, queries: int) -> np.ndarray:
     return shown.astype(np.int64)
 
 
-def _orders(distances: Array, shape: tuple[int, int], rows: np.ndarray) -> np.ndarray:
-    matrix = as_matrix("distances", distances)
-    if matrix.shape != shape:
-        raise ValueError(f"distances must have shape {shape}, got {tuple(matrix.shape)}")
-    shown = matrix[rows.tolist()].cpu().double().numpy()
-    if np.isnan(shown).any():
-        raise ValueError("distances must not hold NaN")
-    return shown.argsort(axis=1, kind="stable")
-
-
 def _heat(maps: Any, images: Collection[Any], grid: Size | None) -> np.ndarray:
     shape, count = tuple(maps.shape) if isinstance(maps, Tensor) else np.shape(maps), len(images)
     if len(shape) not in (3, 4) or shape[0] != count:
@@ -197,45 +175,3 @@ def _token_grid(tokens: int, images: Collection[Any], grid: Any) -> Size:
     if math.prod(grid) > tokens:
         raise ValueError(f"grid must have at most {tokens} patches, one a token; got {grid}")
     return grid
-
-
-class Sheet:
-    """Lines of images in one Axes. In the caller's Axes, text and borders scale with the images."""
-
-    def __init__(self, width: float, lines: int, images: int, ax: Axes | None) -> None:
-        if images > MOST_IMAGES:
-            raise ValueError(f"one picture can show at most {MOST_IMAGES} images, got {images}")
-        left, top, bottom = -0.55, -0.6, lines * DOWN
-        inches = (width - left) * INCHES, (bottom - top) * INCHES
-        if ax is None:
-            ax = new_figure(*inches).add_axes((0, 0, 1, 1))
-        (self.axes,) = panel_axes(ax, 1, inches)
-        self.scale = float(np.divide(self.axes.bbox.size, inches).min() / self.axes.figure.dpi)
-        self.axes.set(xlim=(left, width), ylim=(bottom, top), autoscale_on=False)
-        self.axes.set_axis_off()
-
-    def image(self, pixels: np.ndarray, left: float, line: int) -> None:
-        extent = left, left + 1, line * DOWN + HEIGHT, line * DOWN
-        self.axes.imshow(pixels, origin="upper", extent=extent)
-
-    def verdict(self, left: float, line: int, is_right: bool) -> None:
-        colour, border, mark = (RIGHT, "-", "✓") if is_right else (WRONG, (0, (2, 1.2)), "✗")
-        rectangle = require("matplotlib.patches", "plot").Rectangle
-        style = {"fill": False, "ec": colour, "ls": border, "lw": 2.5 * self.scale}
-        self.axes.add_artist(rectangle((left, line * DOWN), 1, HEIGHT, **style))
-        # The tick is light on dark and the cross dark on light, so they differ even when tiny.
-        ink, paper = ("white", colour) if is_right else (colour, "white")
-        badge = {"boxstyle": "circle,pad=0.1", "fc": paper, "ec": colour, "lw": self.scale}
-        corner = left + 0.8, line * DOWN + HEIGHT - 0.2
-        self._text(corner, mark, 8, color=ink, bbox=badge, family="DejaVu Sans")
-
-    def heading(self, centre: float, text: str) -> None:
-        self._text((centre, -0.18), text, 10, va="bottom")
-
-    def side_label(self, line: int, text: str) -> None:
-        size = min(9, 135 / max(len(text), 1))  # A long name shrinks to its image's height.
-        self._text((-0.25, line * DOWN + HEIGHT / 2), text, size, rotation=90)
-
-    def _text(self, at: tuple[float, float], text: str, size: float, **style: object) -> None:
-        centred = {"ha": "center", "va": "center", "size": size * self.scale}
-        self.axes.text(*at, text, **{**centred, **LITERAL, **style})
