@@ -486,9 +486,8 @@ def test_a_file_with_relative_paths_and_no_digests_knows_its_pictures(digests, t
 def test_sync_follows_a_picture_into_the_other_modality(tmp_path):
     gallery, items = Gallery(), pictures_of("Ana", tmp_path)
     gallery.sync(items)
-    gallery.sync(
-        moved := replace(items, features=-items.features, modalities=items.modalities[::-1])
-    )
+    moved = replace(items, features=-items.features, modalities=items.modalities[::-1])
+    gallery.sync(moved)
     assert len(gallery) == 8 and gallery.search(moved, 1)[0][0].similarity == pytest.approx(1)
 
 

@@ -19,7 +19,6 @@ from vireid._utils.memory import check_fits
 
 __all__ = ["FeatureSet", "load_features"]
 
-
 FORMAT_VERSION = 2
 MASKS = ("is_query", "trained", "unnamed", "synced")
 PER_ITEM = ("identities", "cameras", "modalities", "paths", "digests", *MASKS)
@@ -117,9 +116,8 @@ def required(feature_set: FeatureSet, name: str, purpose: str) -> np.ndarray:
     if (values := getattr(feature_set, name)) is None:
         raise ValueError(f"{purpose} needs {name}, which {feature_set} lacks")
     if name == "identities" and feature_set.unnamed is not None and feature_set.unnamed.any():
-        raise ValueError(
-            f"{purpose} needs identities, but {feature_set.unnamed.sum()} items have none"
-        )
+        count = feature_set.unnamed.sum()
+        raise ValueError(f"{purpose} needs identities, but {count} items have none")
     return values
 
 

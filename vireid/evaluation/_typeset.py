@@ -79,10 +79,7 @@ def latex(grid: Grid) -> str:
     for _, rows in groupby(grid.rows, lambda row: row[: left - 1]):
         body.append(r"\midrule")
         for row in rows:
-            # A mark takes no width, so that the digits of a column stay in line.
-            parts = (re.split("(?=[†‡])", cell, maxsplit=1) for cell in row[left:])
-            figures = [latex_text(one) + "".join(map(_latex_marks, marks)) for one, *marks in parts]
-            body.append(_latex_row([*map(latex_text, row[:left]), *figures]))
+            body.append(_latex_row([*map(latex_text, row[:left]), *map(_latex_figure, row[left:])]))
     lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",
@@ -103,8 +100,9 @@ def _latex_row(cells: list[str]) -> str:
     return " & ".join(cells) + r" \\"
 
 
-def _latex_marks(marks: str) -> str:
-    return rf"\rlap{{\textsuperscript{{{latex_text(marks)}}}}}"
+def _latex_figure(cell: str) -> str:
+    """Its marks take no width, so that the digits of a column stay in line."""
+    return re.sub(r"(\$\\d?dagger\$)+", r"\\rlap{\\textsuperscript{\g<0>}}", latex_text(cell))
 
 
 def markdown_text(text: str) -> str:

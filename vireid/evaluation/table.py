@@ -7,6 +7,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -117,18 +118,19 @@ class ResultsTable:
         rankings: dict[str, dict[str, None]] = {}
         for (method, _), summary in self.summaries.items():
             rankings.setdefault(method, {}).update(dict.fromkeys(summary.rows))
+        # A column of names is left out if it would say nothing, but one of the two always stays.
         is_named, is_reranked = any(rankings), any(len(own) > 1 for own in rankings.values())
-        shown = slice(0 if is_named else 1, 2 if is_reranked or not is_named else 1)
-        rows = [
-            sum((self._cells(method, ranking, one) for one in settings), [method, ranking][shown])
-            for method, own in rankings.items()
-            for ranking in own
-        ]
+        shown = is_named, is_reranked or not is_named
+        rows = []
+        for method, own in rankings.items():
+            for ranking in own:
+                cells = (cell for one in settings for cell in self._cells(method, ranking, one))
+                rows.append([*compress((method, ranking), shown), *cells])
         caption = "Scores in per cent."
         if any(summary.runs > 1 for summary in self.summaries.values()):
             caption = "Scores in per cent, as mean ± sample standard deviation over runs."
         titles = [COLUMNS[column] for column in self.columns]
-        names = ["Method", "Ranking"][shown]
+        names = list(compress(("Method", "Ranking"), shown))
         return Grid(caption, names, settings, titles, rows, _notes(self.summaries))
 
     def _cells(self, method: str, ranking: str, setting: str) -> list[str]:

@@ -116,8 +116,9 @@ def evaluate_rows(
     cameras = camera_codes(cameras[0], cameras[1], shape, rule)
     parts, start = [], 0
     for block in blocks:
+        codes: tuple[Any, ...] = (*ids, *cameras)
         rank: Any = rank_with_numpy
-        size, codes = CPU_BLOCK, (*ids, *cameras)
+        size = CPU_BLOCK
         if _is_on_gpu(block):
             rank, size = rank_with_torch, GPU_BLOCK
             codes = tuple(torch.from_numpy(side).to(block.device) for side in codes)

@@ -1,7 +1,7 @@
 """The gallery."""
 
 import hashlib
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,10 +15,11 @@ from vireid._utils.arrays import Array, unit_rows
 from vireid._utils.files import StrPath, remove_drafts, stamp_of
 from vireid.features import FeatureSet, load_features
 from vireid.rerank import PreparedGallery
-from vireid.search._items import Items, Paths, absolute, hashes_of, own_unit_rows
+from vireid.search._items import Items, absolute, hashes_of, own_unit_rows
 from vireid.search._matching import ANY, Calibration, Match, Matcher, by_track, calibrate, kinds_of
 
 MOST_RERANKED = 200_000  # Preparing compares every pair of items.
+Paths = StrPath | Iterable[StrPath]
 
 
 class Gallery:
@@ -92,7 +93,7 @@ class Gallery:
             rows: Or else rows, as in :class:`Match`, or a mask of them.
             missing_ok: Accept that no item matches. Otherwise a mistyped name is an error.
         """
-        if (gone := self._select(identity, paths, rows, missing_ok)).any():
+        if (gone := self._items.select(identity, paths, rows, missing_ok)).any():
             self._items.remove(gone)
             self._changed()
         return int(gone.sum())
@@ -105,7 +106,7 @@ class Gallery:
             paths: Picture files, or folders of them.
             rows: Or else rows, as in :class:`Match`, or a mask of them.
         """
-        items, chosen = self._items, self._select(None, paths, rows, missing_ok=False)
+        items, chosen = self._items, self._items.select(None, paths, rows)
         label = items.label_of(identity)
         # The next sync must still know these items by the name that it gave them.
         for row in np.flatnonzero(chosen & items["synced"] & ~items["unnamed"]).tolist():
@@ -301,7 +302,8 @@ class Gallery:
             )
 
     def _changed(self) -> None:
-        self._prepared, self._thresholds = None, self._thresholds and {}
+        self._prepared = None
+        self._thresholds = None if self._thresholds is None else {}
 
     def _checksum(self) -> str:
         """Of the items, so that settings do not pass to a file that was edited by other means."""
@@ -311,19 +313,6 @@ class Gallery:
     def _view(self, settings: dict[str, Any] | None = None) -> FeatureSet:
         features = self._items.features.cpu().numpy()
         return FeatureSet(features, model=self.model, settings=settings, **self._items.as_fields())
-
-    def _select(
-        self, identity: Any, paths: Paths | None, rows: Any, missing_ok: bool
-    ) -> np.ndarray:
-        given = [value for value in (identity, paths, rows) if value is not None]
-        if len(given) != 1:
-            raise TypeError(
-                f"choose items by just one of identity, paths and rows, got {len(given)}"
-            )
-        chosen = self._items.select(identity, paths, rows)
-        if not chosen.any() and not missing_ok:
-            raise ValueError(f"no item of this gallery matches {given[0]!r}")
-        return chosen
 
     def _bar(self, kind: str) -> float | Tensor:
         """The least cosine that counts for a query of this modality: one, or one for each item."""

@@ -2,7 +2,6 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ MAY_BE_BLANK = {"paths": "U1", "digests": "u8", "unnamed": "?", "synced": "?", "
 LABELS = ("identities", "cameras", "modalities", *MAY_BE_BLANK)
 CACHED_ELEMENTS = 2**19
 Labels = dict[str, np.ndarray]
-Paths = StrPath | Iterable[StrPath]
 
 
 class Items:
@@ -145,19 +143,21 @@ class Items:
         free_rows = size - 1 + np.cumsum(firsts == size + np.arange(len(features)))
         return np.where(firsts < size, firsts, free_rows[(firsts - size).clip(0)])
 
-    def select(self, identity: Any, paths: Paths | None, rows: Any) -> np.ndarray:
+    def select(self, identity: Any, paths: Any, rows: Any, missing_ok: bool = False) -> np.ndarray:
         """A mask of the items that the one given argument names."""
+        given = [value for value in (identity, paths, rows) if value is not None]
+        if len(given) != 1:
+            raise TypeError(f"give just one of identity, paths and rows, got {len(given)}")
         chosen = np.zeros(self._size, bool)
         if rows is not None:
             numbers = np.atleast_1d(np.asarray(rows))
-            if numbers.dtype == bool and numbers.shape == chosen.shape:
-                return numbers.copy()
+            is_mask = numbers.dtype == bool and numbers.shape == chosen.shape
             is_row = numbers.dtype.kind in "iu" and ((numbers >= 0) & (numbers < len(self))).all()
-            if numbers.size and not is_row:
+            if numbers.size and not (is_mask or is_row):
                 raise ValueError(
                     f"rows must be whole numbers from 0 to {len(self) - 1}, or a mask; got {rows}"
                 )
-            chosen[numbers.astype(int)] = True
+            chosen[numbers if is_mask else numbers.astype(int)] = True
         elif paths is not None and self._size:
             held = [[path] for path in absolute(self["paths"], self.home).tolist()]
             for row, aliases in self.aliases.items():
@@ -165,6 +165,8 @@ class Items:
             chosen = _under(held, [paths] if isinstance(paths, str | os.PathLike) else list(paths))
         elif identity is not None and self["identities"] is not None:
             chosen = (self["identities"] == self.label_of(identity)) & ~self["unnamed"]
+        if not chosen.any() and not missing_ok:
+            raise ValueError(f"no item of this gallery matches {given[0]!r}")
         return chosen
 
     @torch.inference_mode(False)
@@ -187,11 +189,17 @@ class Items:
 
     def as_fields(self) -> dict[str, Any]:
         """The fields of a feature set, less blank ones. No removed name shows in a text's width."""
-        labels = {name: self[name] for name in LABELS if name in self._labels}
-        for name in labels.keys() & MAY_BE_BLANK:
-            if not np.count_nonzero(labels[name]) or (name == "unnamed" and labels[name].all()):
-                del labels[name]
-        return {name: _trimmed(column) for name, column in labels.items()}
+        fields = {}
+        for name in LABELS:
+            column = self[name]
+            if column is None or (name in MAY_BE_BLANK and not np.count_nonzero(column)):
+                continue
+            if column.dtype.kind == "U":
+                column = column.astype(f"U{max(1, np.char.str_len(column).max())}", copy=False)
+            fields[name] = column
+        if "identities" not in fields:
+            fields.pop("unnamed", None)
+        return fields
 
 
 def own_unit_rows(name: str, features: Any, may_take: bool) -> Tensor:
@@ -254,9 +262,3 @@ def _under(held: list[list[str]], paths: list[StrPath]) -> np.ndarray:
     wanted = {form for path in paths for form in (spelt(path), Path(path).resolve())}
     files = ([spelt(path) for path in own if path] for own in held)
     return np.array([any(wanted & {file, *file.parents} for file in own) for own in files])
-
-
-def _trimmed(column: np.ndarray) -> np.ndarray:
-    if column.dtype.kind != "U":
-        return column
-    return column.astype(f"U{max(1, np.char.str_len(column).max(initial=0))}", copy=False)

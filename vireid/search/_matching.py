@@ -1,6 +1,7 @@
 """From queries to each one's best items, and the cosines below which they count as no match."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,25 +68,19 @@ class Matcher(NamedTuple):
             pairs = zip(rows, queries, strict=True)
             cosines = torch.cat([dot(query[None], items.features[own]) for own, query in pairs])
         cosines = cosines.clamp(-1, 1)
-        if not self._masks:
+        if not self._bar_comes_first:
             accepted = cosines >= self.bar
-        places = rows.cpu().numpy()
+        places = rows[accepted].cpu().numpy()
         names = np.full(places.shape, None)
         if items["identities"] is not None:
             names = np.where(items["unnamed"][places], names, items["identities"][places])
-        columns = (c.tolist() for c in (accepted, places, cosines, names, items["paths"][places]))
-        return [
-            [
-                Match(row, cosine, name, path or None)
-                for is_in, row, cosine, name, path in zip(*one, strict=True)
-                if is_in
-            ]
-            for one in zip(*columns, strict=True)
-        ]
+        paths = [path or None for path in items["paths"][places].tolist()]
+        matches = map(Match, places.tolist(), cosines[accepted].tolist(), names.tolist(), paths)
+        return [list(islice(matches, count)) for count in accepted.sum(dim=1).tolist()]
 
     @property
-    def _masks(self) -> bool:
-        """Whether an item could be refused and a later one accepted, so the bar must come first."""
+    def _bar_comes_first(self) -> bool:
+        """Whether an item could be refused and one that ranks after it accepted."""
         return isinstance(self.bar, Tensor) or (self.prepared is not None and self.bar > -1)
 
     def _tiles(self, queries: Tensor) -> Iterator[Tile]:
@@ -100,7 +95,7 @@ class Matcher(NamedTuple):
                 scores = cosines = dot(part, features[columns], out)
                 if self.prepared:
                     scores = self.prepared.distances(part).neg_()
-                if self._masks:
+                if self._bar_comes_first:
                     bar = self.bar[columns] if isinstance(self.bar, Tensor) else self.bar
                     for few in row_blocks(len(part), scores.shape[1], CACHED_ELEMENTS):
                         torch.where(cosines[few] >= bar, scores[few], refused, out=scores[few])
