@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -399,6 +401,19 @@ def test_near_still_frames_are_all_held():
     gallery = gallery_of(frames, ["a"] * 2000)
     gallery.add(FeatureSet(frames, ["a"] * 2000))
     assert len(gallery) == 2000
+
+
+@pytest.mark.parametrize("digest_step", [0, 1], ids=["one picture", "near-still frames"])
+def test_the_work_of_adding_and_naming_grows_linearly(digest_step):
+    def calls(count):
+        frames = 1 + 1e-6 * np.random.default_rng(0).normal(size=(count, 32))
+        items = FeatureSet(frames, digests=1 + digest_step * np.arange(count, dtype="u8"))
+        with cProfile.Profile() as profile:
+            (gallery := enrolled(items)).add(replace(items, identities=np.arange(count)))
+        assert gallery.to_feature_set().identities.tolist() == list(range(count))
+        return pstats.Stats(profile).total_calls
+
+    assert calls(2000) < 5 * calls(500)
 
 
 def test_no_save_that_returned_is_lost(tmp_path):

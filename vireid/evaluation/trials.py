@@ -153,8 +153,9 @@ def _run_trials(
         seen_by = (cameras(query), cameras(gallery)) if protocol.use_cameras else (None, None)
         return evaluate_rows(blocks, (len(query), len(gallery)), ids, seen_by, protocol.rule)
 
-    plain = []
+    plain: list[Scores] = []
     reranked: list[list[Scores]] = [[] for _ in chosen]
+    # Trials that share their queries are re-ranked together, which is quicker.
     shared = [(protocol.query, *protocol.galleries)]
     for rows in protocol.trials() if protocol.transposed else shared:
         query, *galleries = (unit_features(feature_set, part, device) for part in rows)

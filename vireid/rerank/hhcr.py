@@ -3,14 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from vireid._utils import check_count
 from vireid._utils.arrays import Array, as_matrix, same_kind, unit_rows
-from vireid.rerank._arguments import (
-    HHCRSettings,
-    check_counts,
-    check_result_fits,
-    matching_rows,
-    pool_cameras,
-)
+from vireid.rerank._arguments import HHCRSettings, check_result_fits, matching_rows, pool_cameras
 from vireid.rerank.adaptive import Adaptive
 from vireid.rerank.graph import as_distances
 from vireid.rerank.graph.search import Tile, TopK, best_of
@@ -98,7 +93,7 @@ def hhcr_topk(
         >>> hhcr_topk([[1.0, 0.1]], [[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]], 2).indices
         array([[2, 0]])
     """
-    check_counts(k=k)
+    check_count("k", k)
     queries = _Queries(query, query_cameras, gallery_cameras, options)
     return best_of(queries.similarities(gallery, gallery_cameras)[0], int(k)).as_top_k(query)
 

@@ -265,7 +265,8 @@ class Gallery:
         labels["synced"] = np.full(len(new), sync)
         labels["paths"] = absolute(labels["paths"], Path.cwd())
         rows = items.rows_for(features, labels)
-        is_new = rows > np.maximum.accumulate(np.r_[size - 1, rows[:-1]])  # Above all before it.
+        # A new picture takes the next free row, which is above all that were given before it.
+        is_new = rows > np.maximum.accumulate(np.append(size - 1, rows[:-1]))
         if is_new.any():
             chosen: Any = slice(None) if is_new.all() else is_new  # A slice copies nothing.
             items.append(features[chosen], {name: one[chosen] for name, one in labels.items()})
@@ -352,7 +353,8 @@ class Gallery:
         hashes = hashes_of(own_unit_rows("people", people.features, may_take=True))
         is_item = np.isin(hashes, self._items["hashes"])
         if people.digests is not None:
-            is_item |= np.isin(people.digests, self._items["digests"]) & (people.digests != 0)
+            has_digest_of_item = np.isin(people.digests, self._items["digests"])
+            is_item = np.where(people.digests, has_digest_of_item, is_item)
         if not len(known := people[is_enrolled & ~is_item]):
             return None
         answers = zip(self.search(known, 1), known.identities.tolist(), strict=True)

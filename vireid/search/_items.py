@@ -19,12 +19,14 @@ from vireid.features import FeatureSet
 # Every gallery has these columns. An item that comes without one gets "", 0 or False.
 MAY_BE_BLANK = {"paths": "U1", "digests": "u8", "unnamed": "?", "synced": "?", "trained": "?"}
 LABELS = ("identities", "cameras", "modalities", *MAY_BE_BLANK)
-CACHED_ELEMENTS = 2**19
+CACHED_ELEMENTS = 2**19  # A block of this many values stays in the processor's cache.
 Labels = dict[str, np.ndarray]
 
 
 class Items:
     """Unit features, with a column for each label. Rows past the length are spare room.
+
+    One more column, ``hashes``, finds equal features quickly.
 
     Attributes:
         aliases: By row, the ``paths`` of an item's copies and the ``name`` it was synced under.
@@ -116,19 +118,26 @@ class Items:
     def rows_for(self, features: Tensor, labels: Labels) -> np.ndarray:
         """The row of each new picture: that of the item which it repeats, or the next free one.
 
-        A picture is known by its digest and modality. It is also known by its exact features, with
-        its file's name or else its identity. The same picture under two names is two items.
+        A picture is known by its digest and modality. Where digests are missing, as in older files,
+        it is known by its exact features, with its file's name or else its identity. The same
+        picture under two names is two items.
         """
         size = self._size
         firsts = size + np.arange(len(features))  # Each one's first occurrence, after the items.
         seen: dict[Any, dict[Any, int]] = {}  # For each picture, its row under each name.
-        suspects = (_suspects(self[key], labels[key]) for key in ("digests", "hashes"))
-        for row in np.union1d(*suspects).tolist():
+        suspects = _suspects(self["digests"], labels["digests"])
+        lacks_digests = not labels["digests"].all() or (size and not self["digests"].all())
+        if lacks_digests:
+            suspects = np.union1d(suspects, _suspects(self["hashes"], labels["hashes"]))
+        for row in suspects.tolist():
             at = row if row < size else row - size
             side, columns = (self._features, self._labels) if row < size else (features, labels)
             item = {key: column[at] for key, column in columns.items()}
             name = None if item["unnamed"] else item["identities"]
-            keys = _picture_keys(side[at], item)
+            keys = [(item["digests"], item.get("modalities"))] if item["digests"] else []
+            if lacks_digests and (item["paths"] or name is not None):
+                label = os.path.split(item["paths"])[1] or name
+                keys.append((side[at].cpu().numpy().tobytes(), label))
             by_name = next((seen[key] for key in keys if key in seen), {})
             seen.update(dict.fromkeys(keys, by_name))
             if row < size:
@@ -228,15 +237,6 @@ def absolute(paths: np.ndarray, home: Path) -> np.ndarray:
     if (np.char.startswith(paths, os.sep) | (paths == "")).all():
         return paths
     return np.array([path and str(home / path) for path in paths.tolist()])
-
-
-def _picture_keys(features: Tensor, item: dict[str, Any]) -> list[Any]:
-    """What an item would share with another that shows the same picture."""
-    keys = [(item["digests"], item.get("modalities"))] if item["digests"] else []
-    if item["paths"] or not item["unnamed"]:
-        label = os.path.split(item["paths"])[1] or item.get("identities")
-        keys.append((features.cpu().numpy().tobytes(), label))
-    return keys
 
 
 def _suspects(held: np.ndarray | None, new: np.ndarray) -> np.ndarray:
