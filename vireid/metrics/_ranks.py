@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 NAN_MESSAGE = "distances must not hold NaN"
-FEW_LEVELS = 16  # With no more distinct distances than this in a row, shorter keys are tried.
 
 
 def rank_with_torch(
@@ -72,8 +71,6 @@ def _sorted_keys(distances: Tensor, correct: np.ndarray, excluded: np.ndarray | 
     lowest = source.min()
     if np.isnan(lowest):
         raise ValueError(NAN_MESSAGE)
-    if (keys := _level_keys(source, excluded)) is not None:
-        return _tag_and_sort(keys, correct)
     values = np.add(source, 0.0, dtype=np.float64, order="C")  # Also turns -0.0 into 0.0.
     if excluded is not None:
         np.putmask(values, excluded, np.nan)
@@ -82,35 +79,15 @@ def _sorted_keys(distances: Tensor, correct: np.ndarray, excluded: np.ndarray | 
     keys = values.view(np.int64) if exact else values.view(np.int64) & ~_low_bits(size)
     if lowest < 0:  # Negative floats count backwards.
         keys ^= (keys >> 63) & (np.iinfo(np.int64).max - _low_bits(size))
-    _tag_and_sort(keys, correct)
+    keys |= np.arange(0, 2 * size, 2)
+    keys |= correct
+    keys.sort(axis=1)
     if not exact:
         # Distances that differ only in the bits that were dropped may be out of order.
         ranked = values.take(_columns(keys, size) + np.arange(0, keys.size, size)[:, None])
         rows = np.flatnonzero((ranked[:, 1:] < ranked[:, :-1]).any(axis=1))
         mended = ranked[rows].argsort(axis=1, kind="stable")
         keys[rows] = np.take_along_axis(keys[rows], mended, axis=1)
-    return keys
-
-
-def _level_keys(values: np.ndarray, excluded: np.ndarray | None) -> np.ndarray | None:
-    """Keys of 32 bits, which sort twice as fast, if there are only a few distinct distances."""
-    size = values.shape[1]
-    if size >= 2**24 or len(np.unique(values[0])) > FEW_LEVELS:
-        return None
-    if len(levels := np.unique(values)) > 2 * FEW_LEVELS:
-        return None
-    codes = np.zeros(values.shape, np.uint8)
-    for level in levels[:-1]:
-        codes += (values > level).view(np.uint8)
-    if excluded is not None:
-        codes |= excluded.view(np.uint8) * np.uint8(63)
-    return np.multiply(codes, _low_bits(size) + 1, dtype=np.int32)
-
-
-def _tag_and_sort(keys: np.ndarray, correct: np.ndarray) -> np.ndarray:
-    keys |= np.arange(0, 2 * keys.shape[1], 2, dtype=keys.dtype)
-    keys |= correct
-    keys.sort(axis=1)
     return keys
 
 
