@@ -44,8 +44,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--alone", nargs="+", action="extend", default=[], help="branches to score by themselves")
     add("--script", default=Path(__file__).with_name("train.py"), help="the training script")
     flags, training = parser.parse_known_args(arguments)
-    if taken := {"--model", "--ablation", "--seed"} & {flag.split("=")[0] for flag in training}:
-        parser.error(f"{taken.pop()} is set by the table and --seeds")
+    given = {flag.split("=")[0] for flag in training}
+    if taken := given & {"--model", "--ablation", "--builder", "--seed"}:
+        parser.error(f"leave out {taken.pop()}: the table and --seeds choose each run's model")
     training.insert(0, "--dataset=synthetic")  # A later --dataset wins.
     train, seeds = runpy.run_path(str(flags.script))["main"], flags.seeds or [0, 1, 2]
 

@@ -1,51 +1,11 @@
-"""Enrol a folder's people from daytime pictures, and look up night-time pictures among them."""
+"""``vireid search`` for a watch list: it keeps gallery.npz, and lets in a tenth of strangers."""
 
-import argparse
-from pathlib import Path
+import sys
 
-from vireid.cli import add_builder_flag, run_command
-from vireid.data import read_dataset
-from vireid.embedding import load_embedder
-from vireid.search import Gallery
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("run", help="a run's folder")
-    add("data", type=Path, help="the people to enrol: a folder tree or a CSV file")
-    add("pictures", nargs="+", help="pictures to look up, or folders of them")
-    add("--modality", choices=["infrared", "visible"], default="infrared", help="of those pictures")
-    add("--gallery", type=Path, default="gallery.npz", help="kept in step with the data")
-    add("--false-accepts", type=float, default=0.1, help="the share of strangers let in")
-    add_builder_flag(parser)
-    flags = parser.parse_args()
-
-    embedder = load_embedder(flags.run, flags.builder)
-    queries = embedder.embed(flags.pictures, flags.modality)
-    records = read_dataset("folder", flags.data, test_fraction=1).records
-    paths, names = [r.paths[0] for r in records], [r.identity for r in records]
-    people = embedder.embed(paths, [r.modality for r in records], identities=names)
-
-    # Whoever has left the data leaves the gallery. Those enrolled from elsewhere stay.
-    gallery = Gallery.load(flags.gallery) if flags.gallery.exists() else Gallery()
-    before = len(gallery)
-    gallery.remove(paths=[flags.data, *paths], missing_ok=True)
-    gallery.sync(people[people.modalities == "visible"])
-    gallery.save(flags.gallery)
-    print(f"{flags.gallery} holds {len(gallery)} pictures, and held {before}")
-    if others := set(gallery.to_feature_set().identities.tolist()) - {*names, ""}:
-        print(f"Not in {flags.data}, but enrolled from elsewhere: {', '.join(sorted(others))}")
-
-    result = gallery.calibrate(people, flags.false_accepts)[flags.modality]
-    gallery.save(flags.gallery)
-    if result.true_accept_rate is not None:
-        print(f"The threshold accepts {result.true_accept_rate:.0%} of known people's pictures")
-    answers = gallery.search(queries, 3, per="person")
-    for picture, matches in zip(queries.paths, answers, strict=True):
-        found = ", ".join(f"{match.identity} ({match.similarity:.3f})" for match in matches)
-        print(f"{picture}: {found or 'no match'}")
-
+from vireid.cli import run_command
+from vireid.commands import run
 
 if __name__ == "__main__":
-    run_command(main)
+    run_command(
+        lambda: run("search", ["--gallery=gallery.npz", "--false-accepts=0.1", *sys.argv[1:]])
+    )

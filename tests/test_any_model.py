@@ -200,7 +200,8 @@ def test_a_plain_network_or_function_is_embedded_and_scored(dataset, tmp_path):
         Embedder(f, SIZE, device="cpu") for f in (network, lambda *x: network(*x))
     )
     pixels, night = map(torch.from_numpy, pixels_of(dataset.test, by_module))
-    expected = F.normalize(network(normalize(pixels.movedim(3, 1)), night)).detach()
+    alone = map(network, normalize(pixels.movedim(3, 1)).split(1), night.split(1))
+    expected = F.normalize(torch.cat(list(alone))).detach()
     for embedder in (by_module, by_function):
         np.testing.assert_allclose(
             embedder.embed_records(dataset.test).features, expected, atol=1e-5

@@ -15,6 +15,7 @@ import pytest
 from PIL import Image
 from scipy.io import savemat
 
+from vireid._utils import memory
 from vireid.data import Loader, check_dataset, load_image, load_shape, synthetic_dataset
 from vireid.features import load_features
 
@@ -187,3 +188,17 @@ def test_a_batch_that_does_not_fit_names_its_size(dataset, proc):
     proc["/proc/meminfo"] = "MemAvailable: 10000 kB"
     with pytest.raises(MemoryError, match=r"batch of 2 at image_size \(4000, 4000\).* 0\.10 GB"):
         next(Loader(dataset.train, (4000, 4000)).batches([[0, 1]]))
+
+
+@pytest.mark.parametrize(
+    "quota",
+    [
+        {"cpu.max": "250000 100000\n"},
+        {"cpu/cpu.cfs_quota_us": "300000\n", "cpu/cpu.cfs_period_us": "100000\n"},
+    ],
+)
+def test_decoders_keep_to_a_containers_cpu_quota(quota, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 64)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(memory, "_read", lambda _, name: quota.get(name, ""))
+    assert memory.usable_cores() == 3

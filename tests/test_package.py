@@ -16,6 +16,7 @@ WITHOUT_EXAMPLE = {
     "ABLATIONS",
     "BENCHMARKS",
     "READERS",
+    "RECIPES",
     "RERANKERS",
     "Dataset",
     "DatasetReport",
@@ -28,6 +29,7 @@ PUBLIC = {
         add_builder_flag add_dataset_flags add_model_flags add_scoring_flags protocol_options
         run_command
     """,
+    "commands": "main run",
     "data": """
         READERS Augmented Batch Dataset DatasetReport IdentitySampler Loader
         MissingFilesError Record augment check_dataset load_image load_shape
@@ -63,7 +65,7 @@ PUBLIC = {
     "search": "Calibration Gallery Match",
     "training": """
         Run RunSettings Trainer TrainingError World gather join_world rate_factor
-        load_trained start_run worth_compiling
+        load_trained start_run worth_compiling RECIPES Recipe fit
     """,
 }
 
@@ -88,7 +90,7 @@ def test_importing_is_silent_and_loads_no_extra():
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(ImportError, match=r'pip install "\.\[plot\]"'):
+    with pytest.raises(ImportError, match=r'pip install "vireid\[plot\]"'):
         require("matplotlib", "plot")
 
 

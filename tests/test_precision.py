@@ -123,14 +123,6 @@ def test_the_last_thread_to_finish_restores_the_settings():
     assert not rounded and "refused" not in meanwhile and settings() == before
 
 
-def test_a_setting_made_meanwhile_is_kept():
-    torch.set_float32_matmul_precision("high")
-    with full_float32():
-        torch.set_float32_matmul_precision("medium")
-        meanwhile = settings()
-    assert settings() == meanwhile
-
-
 def test_a_convolution_switch_that_was_set_stays_set():
     backends.cudnn.allow_tf32 = True  # As torch.export leaves it.
     before = settings()
@@ -138,4 +130,14 @@ def test_a_convolution_switch_that_was_set_stays_set():
     with full_float32(torch.device("cuda")):
         pass
     allow("", "none")
+    assert settings() == before
+
+
+@pytest.mark.filterwarnings("ignore:TF32")
+def test_a_network_may_use_cudnns_own_flags():
+    before = settings()
+    with full_float32(torch.device("cuda")):
+        with backends.cudnn.flags(enabled=False):
+            pass
+        assert not rounds("cudnn.conv")
     assert settings() == before

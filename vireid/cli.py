@@ -1,13 +1,14 @@
-"""The flags and error handling that ``python -m vireid`` and the example scripts share."""
+"""The flags and error handling that the ``vireid`` command and your own scripts can share."""
 
-import argparse
 import runpy
 import sys
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from vireid._utils import TrainingError
 from vireid._utils.benchmarks import BENCHMARKS, OPTIONS, RULES
 
 __all__ = [
@@ -19,7 +20,7 @@ __all__ = [
     "run_command",
 ]
 
-
+EXPECTED_ERRORS = (ValueError, OSError, ImportError, MemoryError, TrainingError, ArgumentTypeError)
 VALUE_RANGE: dict[str, Any] = {
     "type": float,
     "nargs": 2,
@@ -28,7 +29,7 @@ VALUE_RANGE: dict[str, Any] = {
 }
 
 
-def add_builder_flag(parser: argparse.ArgumentParser) -> None:
+def add_builder_flag(parser: ArgumentParser) -> None:
     """Add ``--builder FILE[:NAME]``, which runs a Python file and takes its function ``build``.
 
     >>> import argparse, pathlib
@@ -38,11 +39,13 @@ def add_builder_flag(parser: argparse.ArgumentParser) -> None:
     6
     """
     meaning = "for a model of your own: a Python file with build(num_classes), or with NAME"
-    parser.add_argument("--builder", type=_builder, metavar="FILE[:NAME]", help=meaning)
+    parser.add_argument(
+        "--builder", type=partial(function_in, "build"), metavar="FILE[:NAME]", help=meaning
+    )
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    """Add ``--builder``, ``--value-range``, and ``--same-people`` or else ``--new-people``.
+def add_model_flags(parser: ArgumentParser) -> None:
+    """Add ``--builder``, ``--value-range``, ``--frames``, ``--same-people`` and ``--new-people``.
 
     >>> import argparse
     >>> add_model_flags(parser := argparse.ArgumentParser())
@@ -51,12 +54,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """
     add_builder_flag(parser)
     parser.add_argument("--value-range", **VALUE_RANGE)
+    parser.add_argument("--frames", type=int, metavar="N", help="of each tracklet (default: 6)")
     add = partial(parser.add_mutually_exclusive_group().add_argument, dest="same_people")
     add("--same-people", action="store_const", const=True, help="a copy of the training pictures")
     add("--new-people", action="store_const", const=False, help="others, whatever their names")
 
 
-def add_dataset_flags(parser: argparse.ArgumentParser, title: str = "dataset") -> None:
+def add_dataset_flags(parser: ArgumentParser, title: str = "dataset") -> None:
     """Add a flag for each argument of :func:`~vireid.data.read_dataset`; each defaults to None.
 
     >>> import argparse
@@ -72,7 +76,7 @@ def add_dataset_flags(parser: argparse.ArgumentParser, title: str = "dataset") -
     add("--test-fraction", type=float, help="the share of a folder's people to test, from 0 to 1")
 
 
-def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
+def add_scoring_flags(parser: ArgumentParser) -> None:
     """Add ``--rerank``, ``--rerank-cameras``, ``--allow-trained``, ``--json`` and the protocol's.
 
     ``--json`` refuses an existing file that is not a report.
@@ -102,7 +106,7 @@ def add_scoring_flags(parser: argparse.ArgumentParser) -> None:
     add("--ignore-cameras", action="store_true", help="exclude no gallery item")
 
 
-def protocol_options(flags: argparse.Namespace) -> dict[str, Any]:
+def protocol_options(flags: Namespace) -> dict[str, Any]:
     """The protocol flags given, as keywords of :func:`~vireid.evaluation.choose_protocol`.
 
     >>> import argparse
@@ -110,37 +114,47 @@ def protocol_options(flags: argparse.Namespace) -> dict[str, Any]:
     >>> protocol_options(parser.parse_args(["--mode", "indoor"]))
     {'mode': 'indoor'}
     """
-    given = {name: getattr(flags, name) for name in (*OPTIONS, "permutations", "rule")}
-    options = {name: value for name, value in given.items() if value is not None}
+    options = picked(flags, *OPTIONS, "permutations", "rule")
     is_official = flags.convention == "official" or flags.shots == 10
     if flags.permutations and not (is_official or getattr(flags, "all", False)):
         raise ValueError("--permutations is only for --convention official or --shots 10")
     return options | ({"use_cameras": False} if flags.ignore_cameras else {})
 
 
-def run_command(command: Callable[[], object]) -> None:
+def run_command(command: Callable[[], Any], fail: Callable[[str], Any] | None = None) -> Any:
     """Call a script's ``main``. Bad input, or a run that fails, ends in one line on stderr.
 
     >>> run_command(lambda: int("ten"))
     Traceback (most recent call last):
     SystemExit: error: invalid literal for int() with base 10: 'ten'
     """
-    from vireid.training import TrainingError
-
     try:
-        command()
-    except (ValueError, OSError, ImportError, MemoryError, TrainingError) as error:
-        sys.exit(f"error: {error}")
+        return command()
+    except EXPECTED_ERRORS as error:
+        return fail(str(error)) if fail else sys.exit(f"error: {error}")
 
 
-def _builder(text: str) -> Callable[[int], Any]:
-    file, _, name = (text, "", "build") if Path(text).is_file() else text.rpartition(":")
+def picked(flags: Namespace, *names: str) -> dict[str, Any]:
+    """Those of these flags that were given, as keywords."""
+    return {name: value for name in names if (value := getattr(flags, name, None)) is not None}
+
+
+def embedder_of(model: Any, flags: Namespace) -> Any:
+    from vireid.embedding import load_embedder
+
+    options = picked(flags, "builder", "flip", "parts", "same_people", "value_range", "frames")
+    return load_embedder(model, **options)
+
+
+def function_in(usual: str, text: str) -> Callable[..., Any]:
+    """The function that ``FILE:NAME`` names, or the ``usual`` one of ``FILE``."""
+    file, _, name = (text, "", usual) if Path(text).is_file() else text.rpartition(":")
     if not Path(file).is_file():
-        raise argparse.ArgumentTypeError(f"expected a Python file, found none at {file or text}")
+        raise ArgumentTypeError(f"expected a Python file, found none at {file or text}")
     sys.path.append(str(Path(file).absolute().parent))  # As Python does, so it finds its modules.
-    if not callable(builder := runpy.run_path(file).get(name)):
-        raise argparse.ArgumentTypeError(f"{file} defines no function {name}")
-    return builder
+    if not callable(function := runpy.run_path(file).get(name)):
+        raise ArgumentTypeError(f"{file} defines no function {name}")
+    return function
 
 
 def _report_file(name: str) -> Path:
@@ -153,5 +167,5 @@ def _report_file(name: str) -> Path:
         if path.exists() and path.stat().st_size:
             load_reports(path)
     except (ValueError, OSError):
-        raise argparse.ArgumentTypeError(f"would overwrite {path}, which is no report") from None
+        raise ArgumentTypeError(f"would overwrite {path}, which is no report") from None
     return path

@@ -24,15 +24,15 @@ from vireid._utils.layers import is_hooked, noise
 from vireid.data import Dataset, Loader, Record, load_image, normalize
 from vireid.data.datasets.records import labels_of
 from vireid.data.datasets.tree import walk_images
-from vireid.data.images import FILTERS, Picture, Range, check_image_size, check_value_range
+from vireid.data.images import Picture, Range, check_preprocessing, crops_of
 from vireid.data.loading.ahead import in_threads
+from vireid.data.loading.sampler import FRAMES_PER_TRACKLET, sample_frames
 from vireid.features import FeatureSet
 from vireid.models import InferenceNetwork, ReIDModel
-from vireid.models.inference import Network, inference_copy
+from vireid.models.inference import Network, inference_copy, unwrapped
 from vireid.modules import CrossAttention, GeM
-from vireid.training import RunSettings
 from vireid.training.people import TrainingSet, UnknownPeopleError
-from vireid.training.settings import Builder
+from vireid.training.settings import Builder, RunSettings
 from vireid.training.stored import open_stored
 
 __all__ = ["Embedder", "load_embedder"]
@@ -47,11 +47,13 @@ class Embedder:
 
     Args:
         model: The trained model, which is copied. It may be any module or function
-            ``f(images, infrared)`` from normalised images and a bool mask to ``(B, D)`` features.
+            ``f(images, infrared)`` from normalised images and a bool mask to ``(B, D)`` features,
+            which is called on one modality at a time.
         image_size: The ``(height, width)`` that it was trained at.
         resample: The filter that it was trained with, ``"lanczos"``, ``"bilinear"`` or
             ``"bicubic"``.
         value_range: As for :func:`~vireid.data.load_image`.
+        frames: How many to take of each tracklet, evenly spaced; by default six.
         flip: Average each embedding with the mirrored image's, as CAJ does.
         parts: The branches to use, by default the model's own.
         device: By default the GPU, if there is one.
@@ -83,6 +85,7 @@ class Embedder:
         *,
         resample: str = "lanczos",
         value_range: Range | None = None,
+        frames: int | None = None,
         flip: bool = False,
         parts: Sequence[str] | None = None,
         device: torch.device | str | None = None,
@@ -91,9 +94,7 @@ class Embedder:
         same_people: bool | None = None,
         precision: torch.dtype | None = None,
     ) -> None:
-        check_image_size(image_size)
-        check_choice("resample", resample, FILTERS)
-        check_value_range(value_range)
+        check_preprocessing(image_size, resample, value_range, frames)
         check_choice("same_people", same_people, (None, True, False))
         self.device = torch.device(device or default_device())
         usual = 256 if self.device.type == "cuda" else 32
@@ -102,7 +103,8 @@ class Embedder:
         self.image_size = (int(image_size[0]), int(image_size[1]))
         self.resample, self.flip, self.same_people = resample, bool(flip), same_people
         self.value_range: Any = None if value_range is None else tuple(map(float, value_range))
-        self.model = inference_copy(model, parts).cpu()
+        self.frames = frames or FRAMES_PER_TRACKLET
+        self.model = inference_copy(model := unwrapped(model), parts).cpu()
         self.settings: RunSettings | None = None
         self.classes = _count_classes(model)
         self.trained_on = TrainingSet() if trained_on is None else TrainingSet.of(trained_on)
@@ -125,6 +127,7 @@ class Embedder:
         *,
         identities: Any = None,
         cameras: Any = None,
+        tracklet: bool = False,
         progress: bool | None = None,
     ) -> FeatureSet:
         """Embed pictures of any size. A picture's feature does not depend on the others.
@@ -136,6 +139,7 @@ class Embedder:
             modality: ``"visible"`` or ``"infrared"``, for all or for each.
             identities: Labels to keep with the features, one for all or one for each.
             cameras: Likewise.
+            tracklet: The pictures are one person's frames, in order, and give one feature.
             progress: Show a progress bar; by default for several batches, if tqdm is installed.
         """
         axes = getattr(images, "ndim", 0)
@@ -146,6 +150,11 @@ class Embedder:
             return self.embed(Image.new("RGB", (8, 8)), "visible")[:0]
         if "shape" in self.model.parts:
             raise ValueError("the shape branch needs shape maps: use embed_records")
+        frames = self.frames if tracklet else 1
+        taken = (
+            [pictures[at] for at in sample_frames(len(pictures), frames)] if tracklet else pictures
+        )
+        pictures = taken[::frames]
         each, identities, cameras = (
             [labels] * len(pictures) if np.isscalar(labels) else labels
             for labels in (modality, identities, cameras)
@@ -160,13 +169,32 @@ class Embedder:
             labels = self.marked(labels, list(records))
 
         def decode(start: int) -> Pixels:
-            rows = range(start, min(start + self.batch_size, len(pictures)))
-            arrays = torch.from_numpy(np.stack([self._pixels(pictures, row) for row in rows]))
-            infrared = torch.from_numpy(modalities[rows] == "infrared")
-            return _with_digests((arrays.permute(0, 3, 1, 2), None, infrared))
+            rows = range(len(taken))[start * frames : (start + self.batch_size) * frames]
+            arrays = torch.from_numpy(np.stack([self._pixels(taken, row) for row in rows]))
+            images = arrays.permute(0, 3, 1, 2).unflatten(0, (-1, frames)).squeeze(1)
+            infrared = torch.from_numpy(modalities[start : start + len(images)] == "infrared")
+            return _with_digests((images, None, infrared))
 
         starts = range(0, len(pictures), self.batch_size)
         return self._result(labels, *self._run(in_threads(decode, starts), len(starts), progress))
+
+    def embed_boxes(
+        self, frame: Picture, boxes: Any, modality: str, *, bgr: bool = False
+    ) -> tuple[FeatureSet, np.ndarray]:
+        """Embed the people whom a detector has found in one frame.
+
+        Args:
+            frame: A picture, as for :meth:`embed`.
+            boxes: ``(N, 4)`` pixels: left, top, right and bottom. They are cut to the frame.
+            modality: ``"visible"`` or ``"infrared"``.
+            bgr: The frame's channels are in OpenCV's order.
+
+        Returns:
+            The features, and the row of ``boxes`` that each is of. An empty box gets none.
+        """
+        crops = crops_of(frame, boxes, bgr)
+        rows = np.flatnonzero([crop.size for crop in crops])
+        return self.embed([crops[row] for row in rows], modality, progress=False), rows
 
     def embed_records(
         self,
@@ -188,8 +216,10 @@ class Embedder:
         if isinstance(records, Sequence) and not records:
             return self.embed([], "visible")
         labels = self.marked(labels_of(records), records)
-        how: Any = {"resample": self.resample, "value_range": self.value_range, "cache_bytes": 0}
-        loader = Loader(records, self.image_size, shapes="shape" in self.model.parts, **how)
+        how = {
+            name: vars(self)[name] for name in ("image_size", "resample", "value_range", "frames")
+        }
+        loader = Loader(records, shapes="shape" in self.model.parts, cache_bytes=0, **how)
         rank, size, _ = current_world() if sharded else (0, 1, None)
         share = -(-len(records) // size)
         rows = [(rank * share + row) % len(records) for row in range(share)]
@@ -297,7 +327,7 @@ def load_embedder(path: StrPath, builder: Builder | None = None, **options: Any)
         builder: For a model of your own, the function that builds it; see
             :class:`~vireid.training.Run`.
         **options: ``flip``, ``parts``, ``device``, ``batch_size``, ``trained_on``,
-            ``same_people``, ``value_range`` and ``precision``, as for :class:`Embedder`.
+            ``same_people``, ``value_range``, ``frames`` and ``precision``; see :class:`Embedder`.
 
     Example:
         >>> from vireid.training import Run, RunSettings, Trainer
@@ -308,9 +338,8 @@ def load_embedder(path: StrPath, builder: Builder | None = None, **options: Any)
     """
     stored = open_stored(path)
     settings, given = stored.settings, {k: v for k, v in options.items() if v is not None}
-    own: Any = {"resample": settings.resample, "value_range": settings.value_range}
-    options = own | {"flip": stored.flip} | given
-    embedder = Embedder(stored.model(builder), settings.image_size, **options)
+    options = settings.preprocessing | {"flip": stored.flip} | given
+    embedder = Embedder(stored.model(builder), **options)
     embedder.settings = None if stored.is_foreign else settings
     embedder.classes = embedder.classes or stored.classes
     if "trained_on" not in options:

@@ -38,19 +38,21 @@ def export_onnx(embedder: Embedder, path: StrPath) -> None:
             input_names=["images", "infrared"],
             output_names=["embeddings"],
             dynamic_shapes=({0: "batch"}, {0: torch.export.Dim.DYNAMIC}),
+            opset_version=18,
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise ValueError(
-            f"torch cannot trace this network for ONNX ({cause}). A network that indexes its batch "
-            "by modality must choose between its stems with torch.where instead"
+            f"torch cannot trace this network for ONNX ({cause}). It must not fix its batch size, "
+            "as int() of a shape does, nor index with a mask; torch.where can choose between stems"
         ) from error
     assert program is not None
     _cast_first(program.model.graph)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, which hold the exporting machine's paths.
     program.model.metadata_props["vireid"] = header
+    program.model.ir_version = 9  # The last that onnxruntime 1.17 opens; 10 adds nothing we use.
     with atomic_write(path) as file:
         file.write(program.model_proto.SerializeToString())
 
@@ -101,6 +103,7 @@ def _header(embedder: Embedder) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "architecture": architecture,
         "classes": embedder.classes,
+        "builder_options": settings.builder_options if settings else {},
         "trained_on": {"dataset": embedder.trained_on.dataset, "split": embedder.trained_on.split},
         "parts": embedder.model.parts,
         "fingerprint": embedder.fingerprint,
@@ -123,5 +126,11 @@ class _FromPixels(nn.Module):
         pixels = (images.float() / 255 - torch.tensor(MEAN)) / torch.tensor(DEVIATION)
         normalized = pixels.permute(0, 3, 1, 2).contiguous()
         views = [normalized, normalized.flip(-1)] if self.flip else [normalized]
-        embeddings = [self.model.embed(view, infrared) for view in views]
-        return nn.functional.normalize(torch.stack(embeddings).sum(0))
+        results = [self.model(view, infrared) for view in views]
+        joined = [torch.cat([_unit(r[p].normalized) for p in self.model.parts], 1) for r in results]
+        return _unit(torch.stack(joined).sum(0))
+
+
+def _unit(rows: Tensor) -> Tensor:
+    """onnxruntime's quantiser cannot infer shapes through the operator of ``F.normalize``."""
+    return rows * rows.square().sum(1, keepdim=True).clamp_min(1e-24).rsqrt()

@@ -273,7 +273,7 @@ def choose_protocol(
     Args:
         feature_set: A whole test set.
         dataset: Replaces ``feature_set.dataset``.
-        rule: Replaces the dataset's rule.
+        rule: Replaces the dataset's rule. One that is named uses the cameras, if there are any.
         use_cameras: Replaces the dataset's choice of whether cameras exclude gallery items.
         **options: The keywords of :func:`~vireid.protocols.sysu_protocol` or
             :func:`~vireid.protocols.llcm_protocol`; for other datasets, ``query``.
@@ -300,7 +300,7 @@ def choose_protocol(
         query, gallery = np.flatnonzero(is_query), np.flatnonzero(~is_query)
         protocol = Protocol("standard", query, (gallery,), {"convention": "as given"})
     if use_cameras is None:
-        use_cameras = protocol.use_cameras and benchmark.use_cameras
+        use_cameras = protocol.use_cameras and (benchmark.use_cameras or rule is not None)
     if name is None and rule is None and feature_set.cameras is not None:
         sides = (feature_set.cameras[rows].tolist() for rows in next(protocol.trials()))
         if alike := benchmark_with_cameras(*sides):

@@ -20,8 +20,8 @@ from vireid.evaluation.trials import check_fit, trained_people
 from vireid.features import load_features
 from vireid.models import ReIDModel
 from vireid.protocols import Protocol, choose_protocol
-from vireid.training import RunSettings
 from vireid.training.people import SOME_BENCHMARK
+from vireid.training.settings import RunSettings
 
 __all__ = ["dataset_for", "score_model", "validate"]
 
@@ -109,7 +109,7 @@ def score_model(
     """
     rerankers(rerank, rerank_cameras)  # A mistyped name should not cost the embedding.
     if features is not None:
-        _check_replaceable(features)
+        check_replaceable(features)
     embedder = model if isinstance(model, Embedder) else load_embedder(model)
     dataset = dataset_for(embedder) if dataset is None else dataset
     check_type("dataset", dataset, Dataset)
@@ -152,15 +152,14 @@ def validate(model: ReIDModel, dataset: Dataset, settings: RunSettings) -> Repor
     """
     if not dataset.val:
         raise ValueError(f"{dataset.name} has no validation people: give val_fraction")
-    how: Any = {"resample": settings.resample, "value_range": settings.value_range}
-    embedder = Embedder(model, settings.image_size, **how)
+    embedder = Embedder(model, **settings.preprocessing)
     found = embedder.embed_records(dataset.val, sharded=True, progress=False)
     found = replace(found, dataset="validation", trained=None, settings=None)
     protocol = choose_protocol(found, query=look_up(dataset.name)[1].query, use_cameras=False)
     return score(found, protocol, device=embedder.device)
 
 
-def _check_replaceable(path: StrPath) -> None:
+def check_replaceable(path: StrPath) -> None:
     """Only an earlier test set's features may be replaced. A gallery names no dataset."""
     if Path(path).exists() and Path(path).stat().st_size:
         with suppress(ValueError):

@@ -221,3 +221,13 @@ def test_csv_names_a_missing_image(tree):
     (tree[0] / "visible/Bo/1.jpg").unlink()
     with pytest.raises(FileNotFoundError, match=r"Missing images: .*Bo.1\.jpg"):
         read_csv(file)
+
+
+@pytest.mark.parametrize("blank", ["unknown", "NA", "-1", "None"])
+def test_a_missing_identity_never_becomes_a_person(tree, tmp_path, blank):
+    (tmp_path / "t.csv").write_text(f"path,identity,modality\na.jpg,{blank},ir\n")
+    with pytest.raises(ValueError, match=f"expected an identity, got {blank}"):
+        read_csv(tmp_path / "t.csv")
+    next(tree[0].glob("visible/*")).rename(tree[0] / "visible" / blank)
+    with pytest.raises(ValueError, match="would be read as a person"):
+        read_folder(tree[0])

@@ -280,3 +280,10 @@ def test_a_protocol_refuses_features_that_it_was_not_chosen_for():
             score(other, protocol)
     renamed = replace(items, identities=items.identities.astype(str))
     assert score(renamed, protocol).plain.mean_ap == score(items).plain.mean_ap
+
+
+def test_a_named_rule_uses_the_cameras_of_ones_own_data():
+    split = {"cameras": [1, 1, 2, 2], "is_query": [True] + [False] * 3, "dataset": "folder"}
+    features = FeatureSet([[1, 0], [1, 0], [0, 1], [1, 1]], list("aaab"), **split)
+    named = score(features, choose_protocol(features, rule="standard"))
+    assert (score(features).plain.cmc[0], named.plain.cmc[0]) == (1, 0)

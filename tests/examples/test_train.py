@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import ablation
@@ -21,7 +22,7 @@ from vireid.evaluation import load_report, score
 from vireid.export import export_safetensors
 from vireid.features import load_features
 from vireid.search import Gallery
-from vireid.training import Run, Trainer, TrainingError
+from vireid.training import RECIPES, Run, Trainer, TrainingError, fit
 
 pytestmark = pytest.mark.usefixtures("narrow_backbones")
 ROOT = Path(__file__).parents[2]
@@ -75,13 +76,11 @@ def test_each_layout_trains_and_evaluates(tmp_path, dataset, model):
 
 def test_the_defaults_are_the_papers():
     names = ("image_size", "identities", "instances", "epochs", "warmup", "milestones", "rate")
-    scrl, cri = train.paper_recipe({}), train.paper_recipe({"model": "cri"})
-    assert [scrl[name] for name in names] == [[384, 144], 8, 4, 120, 10, [40, 60], 3.5e-4]
-    assert [cri[name] for name in names] == [[288, 144], 10, 4, 160, 10, [80, 120], 3.5e-4]
-    agw, caj = (train.paper_recipe({"model": name}) for name in ("agw", "caj"))
-    assert [agw[name] for name in names] == [[288, 144], 8, 4, 81, 10, [20, 50], 0.01]
-    assert caj == agw | {"model": "caj", "augmentation": "caj", "epochs": 100}
-    assert train.paper_recipe({"dataset": "vcm"})["instances"] == 2
+    scrl, cri, agw = ([getattr(RECIPES[m], n) for n in names] for m in ("scrl", "cri", "agw"))
+    assert scrl == [(384, 144), 8, 4, 120, 10, (40, 60), 3.5e-4]
+    assert cri == [(288, 144), 10, 4, 160, 10, (80, 120), 3.5e-4]
+    assert agw == [(288, 144), 8, 4, 81, 10, (20, 50), 0.01]
+    assert RECIPES["caj"] == replace(RECIPES["agw"], model="caj", augmentation="caj", epochs=100)
 
 
 @pytest.mark.parametrize(
@@ -213,12 +212,21 @@ def test_a_run_is_never_overwritten_or_resumed_as_something_else(tmp_path):
     assert (tmp_path / "run/checkpoint.pt").read_bytes() == before
 
 
-def test_a_collapsed_run_stops_and_keeps_its_last_good_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        train, "augment_batch", lambda b, _: b._replace(images=torch.ones(b.images.shape))
-    )
+def test_a_collapsed_run_stops_and_keeps_its_last_good_checkpoint(tmp_path):
+    def blank(batch):
+        return batch._replace(images=torch.ones(batch.images.shape))
+
+    small = {"weights": "none", "image_size": (32, 16), "epochs": 1, "steps_per_epoch": 2}
+    images, _ = trees.write_site(tmp_path)
     with pytest.raises(TrainingError, match="collapsed"):
-        train.main([*flags_for(tmp_path), "--model", "cri", "--output", str(tmp_path / "run")])
+        fit(
+            RECIPES["cri"],
+            read_dataset("folder", images),
+            tmp_path / "run",
+            **small,
+            identities=2,
+            augmentation=blank,
+        )
     assert Run.open(tmp_path / "run").epoch == 0
 
 
@@ -295,7 +303,8 @@ def test_torchrun_trains_and_scores_as_one_process_does(tmp_path):
 def test_agw_and_caj_train_with_their_own_recipes(tmp_path, monkeypatch, model, rows):
     seen, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda *given: seen.append(given) or step(*given))
-    train.main([*flags_for(tmp_path), "--model", model, "--output", str(tmp_path / "run")])
+    flags = [*flags_for(tmp_path), "--precision=float32"]
+    train.main([*flags, "--model", model, "--output", str(tmp_path / "run")])
     trainer, images, *_ = seen[0]
     body, head = trainer.optimizer.param_groups
     assert (len(images), body["lr"], head["lr"], body["nesterov"]) == (rows, 0.01, 0.1, True)

@@ -201,3 +201,11 @@ def test_threads_can_share_a_model():
     with ThreadPoolExecutor(2) as pool:
         found = torch.cat(list(pool.map(fast, images.chunk(2), infrared.chunk(2))))
     torch.testing.assert_close(found, expected)
+
+
+def test_a_network_that_takes_roots_gets_no_negative_map_from_afe():
+    network, images = narrow_resnet().eval(), torch.randn(4, 3, 128, 64)
+    network.avgpool.forward = lambda x: (x.pow(3).mean((2, 3)) + 1e-12).pow(1 / 3)
+    model = ShapeGuided(network, 2, isr_after=["layer1"], last_stage="layer4", example=images)
+    torch.nn.init.constant_(model.afe.enhance[0].norm.bias, -1)
+    assert model.network_output(images).isfinite().all()

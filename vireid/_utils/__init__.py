@@ -1,6 +1,7 @@
 """What several packages share. This file checks plain arguments and extras, and loads no torch."""
 
 import importlib
+import sys
 from collections.abc import Collection, Iterable, Sequence
 from importlib.util import find_spec
 from numbers import Integral
@@ -8,6 +9,10 @@ from types import ModuleType
 from typing import TypeVar
 
 Item = TypeVar("Item")
+
+
+class TrainingError(RuntimeError):
+    """Training cannot usefully go on: a loss or weight is not finite, or features collapsed."""
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> None:
@@ -43,7 +48,7 @@ def require(module: str, extra: str) -> ModuleType:
     except ImportError as error:
         raise ImportError(
             f"{module} is needed for this and could not be imported ({error}). "
-            f'In the vireid checkout, run: pip install ".[{extra}]"'
+            f'Run: pip install "vireid[{extra}]"'
         ) from error
 
 
@@ -53,4 +58,7 @@ def track(items: Iterable[Item], label: str, total: int, show: bool | None) -> I
         show = total > 1 and find_spec("tqdm") is not None
     if not show:
         return items
-    return require("tqdm.auto", "progress").tqdm(items, desc=label, total=total, leave=False)
+    # A log file keeps every update, so it gets only a long job's quarters.
+    seldom = {"miniters": total // 4 + 1, "delay": 30, "maxinterval": 1e9}
+    options = {} if sys.stderr.isatty() or "ipykernel" in sys.modules else seldom
+    return require("tqdm.auto", "progress").tqdm(items, label, total, leave=False, **options)

@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import sys
+import tempfile
 import uuid
 import zlib
 from collections.abc import Iterator
@@ -77,6 +78,17 @@ def remove_drafts(path: Path) -> None:
     """Delete what killed writers of ``path`` left. Call it only while holding that file's lock."""
     for draft in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
         draft.unlink()
+
+
+def has_locks(folder: Path) -> bool:
+    """Lustre and some NFS mounts have none. A marker file would outlive a killed job there."""
+    with tempfile.TemporaryFile(dir=folder) as file, suppress(OSError):
+        if sys.platform != "win32":
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_SH)
+        return True
+    return False
 
 
 def stamp_of(archive: Path) -> tuple[int, ...] | None:

@@ -64,6 +64,15 @@ def _left_in_cgroups() -> Iterator[int]:
                 yield int(limit) - max(own, sum(map(int, used)))
 
 
+def usable_cores() -> int:
+    """This process's share of the cores that its job may use, and at most 16."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    files = ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")  # As docker --cpus sets.
+    if quota := re.match(r"(\d+)\s+(\d+)", "".join(_read("/sys/fs/cgroup", f) for f in files)):
+        cores = min(cores, -(-int(quota[1]) // int(quota[2])))
+    return min(16, max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
 def _kibibytes(file: str, field: str) -> list[int]:
     """A field that /proc gives in KiB, in bytes; nothing if it is absent."""
     return [int(n) * 1024 for n in re.findall(rf"{field}:\s*(\d+)", _read("/proc", file))]

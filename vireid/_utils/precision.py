@@ -6,79 +6,60 @@ Where none is on, nothing is written.
 """
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, backends
 
-ROUNDING = ("tf32", "bf16")
-PRODUCTS = (backends.cuda.matmul, backends.mkldnn.matmul)  # type: ignore[attr-defined]
-CUDNN_CONVOLUTIONS = backends.cudnn.conv  # type: ignore[attr-defined]
-
-
-class _Switches:
-    """What the caller had set, and how many calls are keeping it off."""
-
-    def __init__(self) -> None:
-        self.lock, self.holders = threading.Lock(), 0
-        self.settings: dict[Any, str] = {}
-        self.matmul_precision: str | None = None
-
-    def hold(self, convolutions: str | None) -> None:
-        with self.lock:
-            self.holders += 1
-            if any(switch.fp32_precision in ROUNDING for switch in PRODUCTS):
-                self._turn_off_products()
-            if convolutions == "cpu":
-                self._turn_off(backends.mkldnn.conv)  # type: ignore[attr-defined]
-            elif convolutions == "cuda":
-                # Its parent first, since cuDNN's own default cannot be set again once it is lost.
-                self._turn_off(CUDNN_CONVOLUTIONS, parent=backends.cudnn)
-
-    def release(self) -> None:
-        with self.lock:
-            self.holders -= 1
-            if self.holders or not self.settings:
-                return
-            # A switch that is no longer off was set by another thread meanwhile, and stays so.
-            ours = {s: value for s, value in self.settings.items() if s.fp32_precision == "ieee"}
-            if self.matmul_precision and all(switch in ours for switch in PRODUCTS):
-                torch.set_float32_matmul_precision(self.matmul_precision)
-            for switch in sorted(ours, key=lambda switch: switch is not backends.cudnn):
-                switch.fp32_precision = "none"  # If it followed its parent, it must do so again.
-                # cuDNN's convolutions are turned off only if they did not follow their parent.
-                if switch is CUDNN_CONVOLUTIONS or switch.fp32_precision != ours[switch]:
-                    switch.fp32_precision = ours[switch]
-            self.settings, self.matmul_precision = {}, None
-
-    def _turn_off_products(self) -> None:
-        self.settings.update({switch: switch.fp32_precision for switch in PRODUCTS})
-        # torch's older setting must agree with the switches, or reading it raises in any thread.
-        with suppress(RuntimeError):
-            self.matmul_precision = torch.get_float32_matmul_precision()
-            torch.set_float32_matmul_precision("highest")
-        for switch in PRODUCTS:
-            switch.fp32_precision = "ieee"
-
-    def _turn_off(self, switch: Any, parent: Any = None) -> None:
-        for each in filter(None, (parent, switch)):
-            if switch.fp32_precision in ROUNDING:
-                self.settings[each], each.fp32_precision = each.fp32_precision, "ieee"
-
-
-_SWITCHES = _Switches()
+_torch: Any = backends  # Its switches have no type hints.
+CUDNN = (_torch.cudnn.conv, _torch.cudnn.rnn)
+PRODUCTS = (_torch.cuda.matmul, _torch.mkldnn.matmul)
+_lock, _holders, _undo = threading.Lock(), list[None](), ExitStack()
 
 
 @contextmanager
 def full_float32(convolutions_on: torch.device | None = None) -> Iterator[None]:
     """A context in which float32 products keep every bit, as do convolutions on a given device."""
+    with _lock:
+        _holders.append(None)
+        older = torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"
+        _turn_off(PRODUCTS, *older)
+        if convolutions_on and convolutions_on.type == "cuda":
+            flag = backends.cudnn, "allow_tf32"
+            _turn_off(CUDNN, partial(getattr, *flag), partial(setattr, *flag), False)
+        elif convolutions_on:
+            _turn_off([_torch.mkldnn.conv])
     try:
-        _SWITCHES.hold(convolutions_on.type if convolutions_on else None)
         yield
     finally:
-        _SWITCHES.release()
+        with _lock:
+            _holders.pop()
+            if not _holders:
+                _undo.close()
+
+
+def _turn_off(
+    switches: Sequence[Any], read: Any = None, write: Any = None, off: Any = None
+) -> None:
+    """``read`` and ``write`` reach torch's older setting, which raises unless it agrees."""
+    if any(switch.fp32_precision in ("tf32", "bf16") for switch in switches):
+        for switch in switches:
+            _undo.callback(_put_back, switch, switch.fp32_precision)
+        if read:
+            with suppress(RuntimeError):
+                _undo.callback(write, read())
+                write(off)
+        for switch in switches:
+            switch.fp32_precision = "ieee"
+
+
+def _put_back(switch: Any, value: str) -> None:
+    switch.fp32_precision = "none"  # If it followed its parent, it must do so again.
+    if switch in CUDNN or switch.fp32_precision != value:
+        switch.fp32_precision = value
 
 
 def autocast_off(tensor: torch.Tensor) -> torch.autocast:

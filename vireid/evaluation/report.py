@@ -23,6 +23,9 @@ PROTOCOL = (
     *("rule", "use_cameras", "trials"),
 )
 MUST_AGREE = (*PROTOCOL, "flip", "parts", "rerank", "also_rerank", "trained_people")
+# The training flags in which runs of one method may differ.
+MAY_DIFFER = {"seed", "split", "root", "shapes", "same_people", "finished_epochs", "processes"}
+MAY_DIFFER |= {"compile", "cache_gb", "precision"}
 FORMAT_VERSION = 1
 UNPRINTED = ("rerank", "also_rerank", "model", "training")
 COLUMNS = {
@@ -172,8 +175,8 @@ class Summary(Results):
 def summarize(reports: Iterable[Report]) -> Summary:
     """Mean and spread over the reports of several models, such as RegDB's splits or seeds.
 
-    Reports of different protocols, flips or re-rankers are refused, and so is one model scored on
-    several splits. RegDB is labelled partial unless each of its ten splits occurs equally often.
+    Reports of different protocols, recipes, flips or re-rankers are refused, and so is one model
+    scored on several splits. RegDB is labelled partial unless its ten splits occur equally often.
 
     Args:
         reports: One per trained model.
@@ -210,8 +213,10 @@ def summarize(reports: Iterable[Report]) -> Summary:
             "it was trained on; train one model per seed and split"
         )
     recipes = [one["training"] for one in settings if "model" in (one.get("training") or {})]
-    for name in ("model", "backbone", "ablation"):
-        if len(values := {str(recipe.get(name)) for recipe in recipes}) > 1:
+    for name in sorted({name for recipe in recipes for name in recipe} - MAY_DIFFER):
+        values = {str(recipe.get(name) or None) for recipe in recipes}
+        # Each seed may be fine-tuned from a file of its own.
+        if len(values) > 1 and not all(Path(value).is_absolute() for value in values):
             raise ValueError(f"reports must be runs of one method, got {name} {sorted(values)}")
     plain, *rest = map(_spreads, zip(*(one.rows.values() for one in reports), strict=True))
     reranked, missing = rest[0] if rest else None, _missing_splits(settings)

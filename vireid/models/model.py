@@ -139,7 +139,7 @@ class ReIDModel(nn.Module):
         frames = images.shape[1] if images.ndim == 5 else 1
         maps = self.maps(
             images.flatten(0, -4),
-            infrared[:, None].expand(-1, frames).flatten(),
+            infrared.repeat_interleave(frames) if frames > 1 else infrared,
             None if shapes is None else shapes.expand_as(images).flatten(0, -4),
         )
         heads = [(name, head) for name, head in self.heads.items() if name in maps]

@@ -1,7 +1,5 @@
 """Batch normalisation: the neck before a classifier, and that of only some images of a batch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -79,27 +77,8 @@ def _statistics(maps: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
     count = rows.sum().clamp(min=1) * maps.shape[2] * maps.shape[3]
     share = rows[:, None].to(values.dtype) / count
     mean = (share * values.sum((2, 3))).sum(0)
-    return mean, _Variance.apply(values, mean[:, None, None], share[..., None, None])
-
-
-class _Variance(torch.autograd.Function):
-    """Σ share · (values − mean)². Autograd would make five maps and keep one; this makes two."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(values: Tensor, mean: Tensor, share: Tensor) -> Tensor:
-        return (share * (values - mean).pow_(2).sum((2, 3), keepdim=True)).sum((0, 2, 3))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        values, mean, share = ctx.saved_tensors
-        slope = 2 * share * gradient[:, None, None]
-        return torch.addcmul(-slope * mean, slope, values), None, None  # Stationary in the mean.
+    squares = (values - mean[:, None, None]).square()
+    return mean, (share * squares.sum((2, 3))).sum(0)
 
 
 def normalise_rows(norm: nn.Module, maps: Tensor, rows: Tensor) -> Tensor:

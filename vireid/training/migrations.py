@@ -24,6 +24,7 @@ def current_checkpoint(path: Path, state: dict[str, Any]) -> dict[str, Any]:
     settings = json.loads(state["settings"])
     recipe = settings.setdefault("recipe", {})
     if state["version"] < 3:
+        state["precision"] = {"cpu": "float32"}
         # Version 2 started the marks of a fine-tuned model's source with "<", and others with "~".
         marks = settings.get("marks", [])
         inherited = [mark[1:] for mark in marks if mark.startswith("<")]
@@ -41,7 +42,7 @@ def current_checkpoint(path: Path, state: dict[str, Any]) -> dict[str, Any]:
 def current_header(path: Path, header: dict[str, Any]) -> dict[str, Any]:
     check_version(path, header.get("version"), FORMAT_VERSION)
     marks = [mark.removeprefix("<") for mark in header.get("marks", [])]
-    added = {"classes": None, "sample": None, "value_range": None}
+    added: Any = {"classes": None, "sample": None, "value_range": None, "builder_options": {}}
     return added | header | {"marks": marks, "trained_on": header["trained_on"] or {}}
 
 

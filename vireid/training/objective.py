@@ -20,13 +20,17 @@ class Objective(nn.Module):
     def __init__(
         self,
         model: ReIDModel,
-        precision: torch.dtype,
         weights: Mapping[str, float] | None,
         label_smoothing: float,
         extra: Mapping[str, ExtraLoss] | None,
     ) -> None:
         super().__init__()
-        self.model, self.half_type = model, None if precision == torch.float32 else precision
+        self.model = model
+        self.half_type: torch.dtype | None = None
+        resting = (layer for layer in model.modules() if not layer.training)
+        self.frozen = [
+            one for one in resting if {w.requires_grad for w in one.parameters()} == {False}
+        ]
         self.weights = {name: float(weight) for name, weight in (weights or {}).items()}
         if wrong := [name for name, weight in self.weights.items() if not math.isfinite(weight)]:
             raise ValueError(f"loss_weights must be finite, got {self.weights[wrong[0]]}")
@@ -41,6 +45,11 @@ class Objective(nn.Module):
             one.name == "infrared" or one.kind is one.VAR_KEYWORD
             for one in inspect.signature(model.losses).parameters.values()
         )
+
+    def start_training(self) -> None:
+        self.train()
+        for layer in self.frozen:
+            layer.train(any(weight.requires_grad for weight in layer.parameters()))
 
     def forward(
         self, images: Tensor, infrared: Tensor, labels: Tensor, shapes: Tensor | None

@@ -6,7 +6,7 @@ import json
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import filelock
 import torch
 
 from vireid._utils import check_count, check_type
-from vireid._utils.files import StrPath, atomic_write, remove_drafts, stamp_of
+from vireid._utils.files import StrPath, atomic_write, has_locks, remove_drafts, stamp_of
 from vireid.models import ReIDModel
 from vireid.models.weights import load_strictly, read_weights
 from vireid.training.migrations import FORMAT_VERSION, current_checkpoint
@@ -38,7 +38,8 @@ class Run:
     """A training run's folder. Get one from :meth:`create` or :meth:`open`.
 
     A model of your own needs a ``builder``: a function from the number of training identities to a
-    new model. It is never stored, so pass it again to open the run.
+    new model. It is never stored, so pass it again to open the run. If it has parameters named
+    ``backbone``, ``weights`` or ``image_size``, it gets the recipe's.
 
     Attributes:
         folder: Where it is.
@@ -97,15 +98,10 @@ class Run:
             weights: The backbone's pretrained weights, or a trained model to fine-tune; see
                 :func:`load_trained`.
         """
-        source = None if weights is None else read_stored(weights)
-        if not (source or self._builder):
-            return self.settings.build(weights)
-        classes = len(self.settings.identities)
-        model = self._builder(classes) if self._builder else self.settings.build()
-        check_type("what the builder returns", model, ReIDModel)
-        if weights is not None:
-            load_trained(model, weights)
-        if source and not self.settings.sources:  # Its people must never be scored either.
+        if not (source := None if weights in (None, "none") else read_stored(weights)):
+            return self.settings.build(weights, self._builder)
+        load_trained(model := self.settings.build(None, self._builder), source.path)
+        if not self.settings.sources:  # Its people must never be scored either.
             self.settings = replace(self.settings, sources=list(source.training_set.cohorts))
         return model
 
@@ -135,7 +131,7 @@ class Run:
         state = {"version": FORMAT_VERSION, "settings": settings}
         state |= {"epoch": int(epoch), "best": best, **trainer.state_dict()}
         try:
-            state["sample"] = sample_of(trainer.model, self.settings.image_size)
+            state["sample"] = sample_of(trainer.scored, self.settings.image_size)
         except Exception as error:  # Whatever the model does, its epoch must not be lost.
             warnings.warn(f"saved without a sample, as embedding failed: {error}", stacklevel=2)
         # Written straight to the file, a full disk would surface as an obscure RuntimeError.
@@ -156,7 +152,7 @@ class Run:
         state, self._state = self._state or Run.open(self._file)._state, {}
         load_strictly(trainer.model, state["model"], self._file)
         trainer.load_state_dict(state)
-        check_sample(trainer.model, self.settings.image_size, state.get("sample"), self._file)
+        check_sample(trainer.scored, self.settings.image_size, state.get("sample"), self._file)
 
     def load_model(self) -> ReIDModel:
         """The saved model, on the CPU, in evaluation mode."""
@@ -168,7 +164,8 @@ def writing(folder: Path) -> Iterator[None]:
     """Keep other processes from writing a run. The system frees the lock if this one is killed."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True).acquire()
+        lock = filelock.FileLock(folder.resolve() / ".lock", timeout=0, is_singleton=True)
+        held = lock.acquire() if has_locks(folder) else nullcontext()
     except filelock.Timeout:
         raise FileExistsError(f"another process is training in {folder}") from None
     with held:

@@ -1,5 +1,6 @@
 """What a stored model is, and how to build it again."""
 
+import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from vireid._utils import check_choice
+from vireid._utils import check_choice, check_type
 from vireid._utils.files import StrPath
 from vireid.data import Dataset, Record
-from vireid.data.images import FILTERS, Range, check_image_size, check_value_range
+from vireid.data.images import Range, check_preprocessing
 from vireid.losses import WRTLoss
 from vireid.losses.wrt import FORMS
 from vireid.models import ABLATIONS, CRI, Baseline, ReIDModel, ScRL
 from vireid.training.people import Cohort, TrainingSet
 
-Builder = Callable[[int], Any]
+Builder = Callable[..., Any]
 BUILDER_ADVICE = "A file never names code to run: pass the function that builds it (--builder)"
 MODELS: dict[str, Callable[..., ReIDModel]] = {
     "scrl": ScRL,
@@ -49,6 +50,7 @@ class RunSettings:
             ``ablation`` and ``wrt`` do not describe it.
         value_range: As for :func:`~vireid.data.load_image`.
         sources: The names and marks of the people that this model's starting weights trained on.
+        builder_options: The keywords that its builder gets.
 
     Example:
         >>> type(RunSettings(["ann", "bob"], "cri", "resnet18").build()).__name__
@@ -68,6 +70,7 @@ class RunSettings:
     needs_builder: bool = False
     value_range: Range | None = None
     sources: list[Any] = field(default_factory=list, repr=False)
+    builder_options: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         usual_form = self.model if self.model in FORMS else "paper"
@@ -75,9 +78,7 @@ class RunSettings:
         check_choice("model", self.model, MODELS)
         check_choice("ablation", self.ablation, (None, *ABLATIONS))
         check_choice("wrt", self.wrt, FORMS)
-        check_choice("resample", self.resample, FILTERS)
-        check_image_size(self.image_size)
-        check_value_range(self.value_range)
+        check_preprocessing(**self.preprocessing)
         if self.ablation and self.model != "scrl":
             raise ValueError(f"ablation {self.ablation!r} is for scrl, not for {self.model}")
         if self.wrt != "paper" and self.model == "cri":
@@ -101,7 +102,7 @@ class RunSettings:
         where = {"dataset": known.dataset, "root": known.root, "split": known.split}
         if known.dataset == "synthetic":  # It is drawn afresh, somewhere else.
             del where["root"]
-        recipe = settings.pop("recipe", {}) | where
+        recipe = settings.pop("recipe", {}) | (where if known.dataset else {})
         marks = sorted({*known.marks, *settings.pop("marks", ())})
         return cls(list(known.cohorts[0].names), recipe=recipe, marks=marks, **settings)
 
@@ -119,12 +120,27 @@ class RunSettings:
         """:meta private:"""
         return {"model": self.model, "backbone": self.backbone, "ablation": self.ablation}
 
-    def build(self, weights: StrPath | None = None) -> ReIDModel:
-        """A new model, from the backbone's pretrained ``weights`` if given."""
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """The keywords with which a loader or an embedder reads pictures as the run does."""
+        kept = {name: getattr(self, name) for name in ("image_size", "resample", "value_range")}
+        return kept | {"frames": self.recipe.get("frames")}
+
+    def build(self, weights: StrPath | None = None, builder: Builder | None = None) -> ReIDModel:
+        """A new model, from the backbone's pretrained ``weights`` if given and not ``"none"``."""
+        start = None if weights == "none" else weights
+        if builder:
+            takes_weights = "weights" in inspect.signature(builder).parameters
+            if start and not takes_weights:
+                raise ValueError(f"{start} is no trained model, and the builder takes no weights")
+            given = {"weights": start} if weights and takes_weights else {}
+            model = builder(len(self.identities), **self.builder_options, **given)
+            check_type("what the builder returns", model, ReIDModel)
+            return model
         if self.needs_builder:
             raise ValueError(f"this run holds its author's own model. {BUILDER_ADVICE}")
         options = dict(ABLATIONS[self.ablation]) if self.ablation else {}
         if self.model != "cri":
             options["metric"] = WRTLoss(form=self.wrt)  # type: ignore[arg-type]
         classes, make = len(self.identities), MODELS[self.model]
-        return make(classes, self.backbone, weights, image_size=self.image_size, **options)
+        return make(classes, self.backbone, start, image_size=self.image_size, **options)

@@ -1,5 +1,6 @@
 """Starting or resuming a run: its folder, its recipe, whom it trains on, and what is checked."""
 
+import inspect
 import logging
 import math
 import time
@@ -23,10 +24,10 @@ from vireid.training.run import Run, writing
 from vireid.training.settings import Builder, RunSettings
 from vireid.training.stored import CHECKPOINT, read_stored
 
-Recipe = dict[str, Any]
-Defaults = Callable[[Recipe], Recipe]
+Choices = dict[str, Any]
+Defaults = Callable[[Choices], Choices]
 PLACES = ("root", "shapes")
-FREE_ON_RESUME = (*PLACES, "epochs", "compile", "cache_gb", "same_people")
+FREE_ON_RESUME = (*PLACES, "epochs", "compile", "cache_gb", "precision", "same_people")
 DESCRIBE_THE_MODEL = ("backbone", "ablation", "wrt")
 LEAST = {"epochs": 1, "steps_per_epoch": 1, "identities": 2, "warmup": 0, "seed": 0}
 
@@ -43,8 +44,8 @@ def start_run(
     """Claim a run's folder, settle its recipe, and read and check its dataset.
 
     A resumed run keeps its recipe and its people. Only ``epochs``, ``root``, ``shapes``,
-    ``compile``, ``cache_gb`` and ``same_people`` may change. Until the block ends, no other process
-    can write the run. The dataset's ``test`` is empty if the recipe asks for no score.
+    ``compile``, ``cache_gb``, ``precision`` and ``same_people`` may change. Until the block ends,
+    no other process can write the run. The dataset's ``test`` is empty if no score is asked for.
 
     Args:
         folder: By default a new one in ``runs/``.
@@ -54,6 +55,7 @@ def start_run(
             ``val_fraction`` moves that share of the training people to the dataset's ``val``.
             ``weights`` come with the ``backbone``; if they are a trained model, so do its kind and
             preprocessing. ``same_people`` is as for :class:`~vireid.embedding.Embedder`.
+            ``dataset`` may also be a :class:`~vireid.data.Dataset`.
         defaults: Gives the other values from those chosen. A default ``warmup`` that would take
             over half the run is shortened.
         resume: Go on with the run in ``folder``, or start one there if ``dataset`` is given.
@@ -71,18 +73,21 @@ def start_run(
     world = current_world()
     if folder is None and (resume or world.size > 1):
         raise ValueError("resuming, or training in several processes, needs the run's folder")
-    chosen = _choices(given)
+    own = given["dataset"] if isinstance(given.get("dataset"), Dataset) else None
+    chosen = _choices({**given, "dataset": own.name} if own else given)
+    if own and (unused := chosen.keys() & {*PLACES, "split", "test_fraction"}):
+        raise ValueError(f"the dataset is read already, so leave out {min(unused)}")
     home = Path(folder or _new_folder(chosen)).expanduser().absolute()
     lock = writing(home) if world.rank == 0 else nullcontext()
     with ExitStack() as held:
         if resume and (home / CHECKPOINT).exists():
             held.enter_context(lock)
             run = Run.open(home, builder)
-            run.settings, dataset = _resumed(run, chosen, defaults)
+            run.settings, dataset = _resumed(run, chosen, defaults, own)
         elif resume and "dataset" not in chosen:
             raise FileNotFoundError(f"{home} holds no run to resume; name a dataset to start one")
         else:
-            settings, dataset = _new(chosen, defaults, builder)
+            settings, dataset = _new(chosen, defaults, builder, own)
             held.enter_context(lock)  # Only now, so that a refused run leaves no folder.
             run = Run.create(home, settings, builder)
         run.settings.recipe["processes"] = world.size
@@ -91,12 +96,12 @@ def start_run(
         yield run, _checked(dataset, run.settings)
 
 
-def _new_folder(recipe: Recipe) -> Path:
+def _new_folder(recipe: Choices) -> Path:
     words = [recipe[name] for name in ("dataset", "model") if name in recipe]
     return Path("runs", "-".join([*words, time.strftime("%Y%m%d-%H%M%S"), uuid.uuid4().hex[:6]]))
 
 
-def _choices(given: Mapping[str, Any]) -> Recipe:
+def _choices(given: Mapping[str, Any]) -> Choices:
     """What the user chose, with paths that outlive a change of directory."""
     chosen = {name: value for name, value in given.items() if value is not None}
     is_file = chosen.get("weights", "none") != "none" and Path(chosen["weights"]).exists()
@@ -108,24 +113,29 @@ def _choices(given: Mapping[str, Any]) -> Recipe:
 
 
 def _new_recipe(
-    chosen: Recipe, defaults: Defaults, source: RunSettings | None, has_builder: bool
-) -> Recipe:
+    chosen: Choices, defaults: Defaults, source: RunSettings | None, builder: Builder | None
+) -> Choices:
     """``source`` is the model that is fine-tuned, if there is one."""
-    if has_builder and (described := [name for name in DESCRIBE_THE_MODEL if name in chosen]):
-        raise ValueError(f"the builder makes the model, so leave out {described[0]}")
+    takes = inspect.signature(builder).parameters.keys() if builder else DESCRIBE_THE_MODEL
+    if unused := [name for name in DESCRIBE_THE_MODEL if name in chosen and name not in takes]:
+        raise ValueError(f"the builder makes the model and takes no {unused[0]}, so leave that out")
+    told = {name: chosen[name] for name in DESCRIBE_THE_MODEL if name in chosen}
     chosen = _inherited(source, chosen) if source else chosen
-    recipe: Recipe = {"weights": "none"} | defaults(chosen) | chosen
-    if not has_builder and not source:
-        size = None if "image_size" in chosen else recipe.get("image_size")
-        own = backbone_defaults(recipe.get("backbone", "resnet50"), chosen.get("weights"), size)
+    recipe = defaults(chosen) | chosen
+    if builder:
+        size = {name: recipe[name] for name in recipe.keys() & takes & {"image_size"}}
+        recipe["builder_options"] = (source.builder_options if source else {}) | told | size
+    elif not source:
+        wanted = None if "image_size" in chosen else recipe.get("image_size")
+        own = backbone_defaults(recipe.get("backbone", "resnet50"), chosen.get("weights"), wanted)
         name = own["backbone"]
         recipe |= own | chosen | {"backbone": name}
         if recipe["weights"] is None:
             raise ValueError(f"{name} has no weights on the hub: give weights, or 'none'")
-    return _fitted(recipe, chosen)
+    return _fitted({"weights": None} | recipe, chosen)
 
 
-def _resumed_recipe(run: Run, chosen: Recipe, defaults: Defaults) -> Recipe:
+def _resumed_recipe(run: Run, chosen: Choices, defaults: Defaults) -> Choices:
     """The run's own recipe, with the few changes that are allowed."""
     old = run.settings
     recipe = defaults(old.recipe) | old.recipe
@@ -141,9 +151,9 @@ def _resumed_recipe(run: Run, chosen: Recipe, defaults: Defaults) -> Recipe:
     return recipe
 
 
-def _inherited(source: RunSettings, chosen: Recipe) -> Recipe:
+def _inherited(source: RunSettings, chosen: Choices) -> Choices:
     """The choices, filled in from the model that is fine-tuned."""
-    taken: Recipe = {"model": source.model, "resample": source.resample}
+    taken: Choices = {"model": source.model, "resample": source.resample}
     taken |= {"image_size": list(source.image_size), "value_range": source.value_range}
     if chosen.get("model", source.model) == source.model:
         taken["ablation"] = source.ablation
@@ -152,7 +162,7 @@ def _inherited(source: RunSettings, chosen: Recipe) -> Recipe:
     return taken | chosen | ({"backbone": source.backbone} if keeps_backbone else {})
 
 
-def _fitted(recipe: Recipe, chosen: Recipe) -> Recipe:
+def _fitted(recipe: Choices, chosen: Choices) -> Choices:
     """The recipe, with a warm-up that ends before the rate falls or the run does."""
     for name, least in LEAST.items():
         if recipe.get(name) is not None:
@@ -182,13 +192,13 @@ def _agrees(name: str, given: Any, stored: Any) -> bool:
 
 
 def _new(
-    chosen: Recipe, defaults: Defaults, builder: Builder | None
+    chosen: Choices, defaults: Defaults, builder: Builder | None, own: Dataset | None
 ) -> tuple[RunSettings, Dataset]:
     source = read_stored(chosen["weights"]) if chosen.get("weights", "none") != "none" else None
     if source:
         source.check_builder(builder)
-    recipe = _new_recipe(chosen, defaults, source.settings if source else None, bool(builder))
-    dataset = _read(recipe)
+    recipe = _new_recipe(chosen, defaults, source.settings if source else None, builder)
+    dataset = own or _read(recipe)
     recipe["test_fraction"] = dataset.settings.get("test_fraction")
     if not dataset.train:
         raise ValueError(f"{dataset.root} has no pictures to train on, with {dataset.settings}")
@@ -231,19 +241,21 @@ def _with_validation(dataset: Dataset, fraction: float | None, trained: set[Labe
     return dataset
 
 
-def _read(recipe: Recipe) -> Dataset:
+def _read(recipe: Choices) -> Dataset:
     options = {name: recipe.get(name) for name in (*PLACES, "split", "test_fraction")}
     return read_dataset(recipe.get("dataset", "synthetic"), **options)
 
 
-def _resumed(run: Run, chosen: Recipe, defaults: Defaults) -> tuple[RunSettings, Dataset]:
+def _resumed(
+    run: Run, chosen: Choices, defaults: Defaults, own: Dataset | None
+) -> tuple[RunSettings, Dataset]:
     old, recipe = run.settings, _resumed_recipe(run, chosen, defaults)
     if recipe.get("dataset") == "folder" and recipe.get("test_fraction") is not None:
         # Its people are those that it has been learning, however the folder would split today.
-        everyone = _read(recipe | {"test_fraction": 1})
+        everyone = own or _read(recipe | {"test_fraction": 1})
         dataset = resplit(everyone, {*old.identities, *old.validation}, {})
     else:
-        dataset = _read(recipe)
+        dataset = own or _read(recipe)
     dataset = hold_out(dataset, set(old.validation))
     people = {record.identity for record in dataset.train}
     if changed := sorted(map(str, people ^ set(old.identities))):
@@ -260,7 +272,7 @@ def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
     if is_scrl and (bare := [record for record in dataset.train if not record.shape_paths]):
         raise ValueError(
             f"ScRL trains with shape maps, and {bare[0].paths[0]} has none; "
-            "make them with make_shapes.py, and give their folder as shapes"
+            "make them with `vireid shapes`, and give their folder as shapes"
         )
     fraction = settings.recipe.get("test_fraction")
     if fraction == 0 or (fraction is None and not dataset.test):

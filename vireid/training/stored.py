@@ -15,7 +15,7 @@ from torch import Tensor
 
 from vireid._utils import require, some
 from vireid._utils.files import StrPath
-from vireid._utils.layers import noise
+from vireid._utils.layers import copy_of, noise
 from vireid._utils.precision import autocast_off, full_float32
 from vireid.models import ReIDModel, ScRL
 from vireid.models.agw import AGW_SIZE, agw_model, agw_state
@@ -63,7 +63,7 @@ class Stored:
         classes = self.classes or 1
         settings = replace(self.settings, identities=list(range(classes)))
         with torch.random.fork_rng(devices=[]):
-            model = builder(classes) if builder else settings.build()
+            model = settings.build(None, builder)
         model = inference_copy(model, self.parts) if self.parts else model
         try:
             load_strictly(model, self.weights, self.path)
@@ -77,8 +77,13 @@ def sample_of(model: ReIDModel, image_size: tuple[int, int]) -> list[float]:
     """Part of what a model makes of fixed noise."""
     device = next(model.parameters(), torch.empty(0)).device
     images = noise(torch.empty(0, dtype=torch.float32, device=device), image_size)
-    with autocast_off(images), full_float32(convolutions_on=device):
-        embeddings = model.embed(images, torch.arange(len(images), device=device) > 0)
+    try:
+        with autocast_off(images), full_float32(convolutions_on=device):
+            embeddings = model.embed(images, torch.arange(len(images), device=device) > 0)
+    except RuntimeError:  # It may call .cuda() in its forward pass.
+        if device.type != "cpu" or not torch.cuda.is_available():
+            raise
+        return sample_of(copy_of(model).cuda(), image_size)
     return embeddings[:, :: -(-embeddings.shape[1] // SAMPLE_WIDTH)].flatten().tolist()
 
 
@@ -110,7 +115,9 @@ def read_stored(source: StrPath) -> Stored | None:
         state = current_checkpoint(path, content)
         settings = RunSettings(**state["settings"])
         settings.recipe["finished_epochs"] = state["epoch"]
-        return Stored(path, settings, state["model"], len(settings.identities), state.get("sample"))
+        average = {k: v for k, v in state.get("average", {}).items() if k != "n_averaged"}
+        weights = state_in(average) if average else state["model"]
+        return Stored(path, settings, weights, len(settings.identities), state.get("sample"))
     if not any(key.startswith("visible_module.") for key in state_in(content, path)):
         return None
     weights, recipe = agw_state(state_in(content), path), {"dataset": SOME_BENCHMARK}
@@ -130,7 +137,8 @@ def open_stored(source: StrPath) -> Stored:
 
 
 def _exported(path: Path, header: dict[str, Any], weights: dict[str, Tensor]) -> Stored:
-    known = {name: header[name] for name in ("image_size", "resample", "value_range", "marks")}
+    names = ("image_size", "resample", "value_range", "marks", "builder_options")
+    known = {name: header[name] for name in names}
     known |= header["architecture"] or {"needs_builder": True}
     settings = RunSettings([], **known, recipe=header["trained_on"])
     about = (header[name] for name in ("classes", "sample", "parts", "flip"))

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
-from vireid._utils import check_choice, check_count, check_type
+from vireid._utils import TrainingError, check_choice, check_count, check_type
 from vireid._utils.distributed import current_world, gather
 from vireid._utils.layers import is_stock
 from vireid.models import ReIDModel
@@ -25,12 +26,10 @@ STEPS_TO_REPAY_COMPILING = 6000
 COLLAPSED_SPREAD = 1e-4
 
 
-class TrainingError(RuntimeError):
-    """Training cannot usefully go on: a loss or weight is not finite, or features collapsed."""
-
-
 class Trainer:
     """Optimiser steps on a model's losses, with no wait for the device until :meth:`summary`.
+
+    Layers that are frozen and in evaluation mode when it is made stay so.
 
     It moves the model to the device, and makes it channels-last unless it has code of your own in
     it, whose views might fail; convert such a model yourself. After :func:`join_world` under
@@ -52,9 +51,17 @@ class Trainer:
         extra_losses: More terms by name, each ``f(branches, labels, infrared)``. The parameters of
             one that is a module are trained and saved too.
         device: By default the GPU, if there is one.
-        precision: The autocast type. By default bfloat16 on a GPU that has it, float16 with loss
-            scaling on any other GPU, and float32 on the CPU.
+        precision: The autocast type, or its name. By default bfloat16 where the hardware has it,
+            float16 with loss scaling on any other GPU, and float32 on any other CPU. A restored run
+            keeps its own.
+        ema: The decay of an exponential moving average of the weights, such as 0.999. It is at
+            most (n + 1) / (n + 10) after n steps, so that the starting weights fade quickly.
         compile: Compile the model and losses as one graph; see :func:`worth_compiling`.
+
+    Attributes:
+        model: The model that is trained.
+        scored: The one that is validated, and that a run opens as: the average, if there is one.
+        optimizer: The optimiser.
 
     Example:
         >>> import torch
@@ -79,7 +86,8 @@ class Trainer:
         label_smoothing: float = 0.0,
         extra_losses: Mapping[str, ExtraLoss] | None = None,
         device: torch.device | str | None = None,
-        precision: torch.dtype | None = None,
+        precision: torch.dtype | str | None = None,
+        ema: float | None = None,
         compile: bool = False,
     ) -> None:
         check_type("model", model, ReIDModel)
@@ -92,16 +100,20 @@ class Trainer:
         check_choice("schedule_by", schedule_by, ("step", "epoch") if scheduler else (None,))
         world = current_world()
         self.device = torch.device(device or world.device)
-        self.precision = precision or _best_precision(self.device)
-        check_choice("precision", self.precision, (torch.float32, torch.bfloat16, torch.float16))
+        if ema is not None and not 0 < ema < 1:
+            raise ValueError(f"ema must be a decay between 0 and 1, got {ema}")
         is_fragile = self.device.type == "cpu" and any(map(_crashes_onednn, model.modules()))
         self._channels_last = is_stock(model) and not is_fragile
-        self._terms = Objective(model, self.precision, loss_weights, label_smoothing, extra_losses)
-        self._terms.to(self.device).train()
+        self._terms = Objective(model, loss_weights, label_smoothing, extra_losses)
+        self._terms.to(self.device).start_training()
+        self._set_precision(precision or _best_precision(self.device))
+        self._is_precision_given = precision is not None
         if self._channels_last or is_fragile:
             layout = torch.contiguous_format if is_fragile else torch.channels_last
             model.to(memory_format=layout)
+        self._average = _moving_average(model, ema) if ema else None
         self.model = model
+        self.scored: Any = self._average.module if self._average else model
         if callable(optimizer):
             optimizer = optimizer([one for one in self._terms.parameters() if one.requires_grad])
         self.optimizer = optimizer or _adam(self._terms, **given)
@@ -113,8 +125,6 @@ class Trainer:
         if self.scheduler and getattr(self.scheduler, "optimizer", None) is not self.optimizer:
             raise ValueError("scheduler must drive the trainer's optimizer, but has another")
         self._schedule_by = schedule_by
-        is_half = self.precision == torch.float16
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=is_half)
 
         self._objective: Callable[..., tuple[dict[str, Tensor], Tensor]] = self._terms
         if world.size > 1:
@@ -145,7 +155,7 @@ class Trainer:
         self.model.check_inputs(images, infrared, shapes)
         check_type("labels", labels, Tensor)
         if not self.model.training:
-            self._terms.train()
+            self._terms.start_training()
         inputs = [self._place(tensor) for tensor in (images, infrared, labels, shapes)]
         if self._graphed:
             torch.compiler.cudagraph_mark_step_begin()
@@ -157,6 +167,8 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        if self._average:
+            self._average.update_parameters(self.model)
         if self._schedule_by == "step":
             self.scheduler.step()
 
@@ -180,7 +192,10 @@ class Trainer:
         self._totals, self._steps = torch.zeros((), device=self.device), 0
         terms = dict(zip(self._names, means, strict=False))
         if broken := [name for name, value in terms.items() if not math.isfinite(value)]:
-            raise TrainingError(f"the loss is not finite in {', '.join(broken)}; lower the rate")
+            raise TrainingError(
+                f"the loss is not finite in {', '.join(broken)}; lower the rate. If your own "
+                "pooling takes a root of AFE's output, which can be negative, apply relu() first"
+            )
         weights = [weight.detach() for weight in self.model.parameters() if weight.numel()]
         if not nn.utils.get_total_norm(weights, math.inf).isfinite():
             raise TrainingError("the losses are finite, but a weight is not; lower the rate")
@@ -203,7 +218,8 @@ class Trainer:
             except TypeError as error:
                 warnings.warn(f"the {name} is not saved, so cannot resume: {error}", stacklevel=2)
                 parts[name] = None
-        return parts | {"setup": sorted(self._setup())}
+        precision = {self.device.type: str(self.precision)}
+        return parts | {"setup": sorted(self._setup()), "precision": precision}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a :meth:`state_dict`, which may come from another device."""
@@ -214,6 +230,8 @@ class Trainer:
             )
         if lost := [name for name in self._parts() if state.get(name, {}) is None]:
             raise ValueError(f"the run cannot resume, as its {lost[0]} could not be saved")
+        if not self._is_precision_given:
+            self._set_precision(state.get("precision", {}).get(self.device.type, self.precision))
         saved, groups = state["optimizer"]["param_groups"], self.optimizer.param_groups
         if len(saved) == len(groups) == 2 and len(saved[1]["params"]) > len(groups[1]["params"]):
             # The saved run had the fused classifier at the second rate too, and goes on that way.
@@ -222,6 +240,13 @@ class Trainer:
             if state.get(name):
                 part.load_state_dict(state[name])
         self._align_state()
+
+    def _set_precision(self, precision: torch.dtype | str) -> None:
+        name = str(precision).removeprefix("torch.")
+        check_choice("precision", name, ("float32", "bfloat16", "float16"))
+        self.precision = getattr(torch, name)
+        self._terms.half_type = None if name == "float32" else self.precision
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=name == "float16")
 
     def _held(self) -> list[Tensor]:
         return [weight for group in self.optimizer.param_groups for weight in group["params"]]
@@ -244,13 +269,14 @@ class Trainer:
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
         optional = {"scheduler": self.scheduler, "extra_losses": self._terms.learnt}
+        optional["average"] = self._average
         # The optimiser may also train what a loss function closes over.
         known = set(self._terms.parameters())
         optional["other_weights"] = nn.ParameterList(w for w in self._held() if w not in known)
         return parts | {name: part for name, part in optional.items() if part}
 
     def _setup(self) -> set[str]:
-        kinds = {"optimizer": self.optimizer, "scheduler": self.scheduler}
+        kinds = {"optimizer": self.optimizer, "scheduler": self.scheduler, "ema": self._average}
         names = {f"{name}: {type(part).__name__}" for name, part in kinds.items() if part}
         names |= {f"schedule_by: {self._schedule_by}"} if self.scheduler else set()
         return names | self._terms.describe()
@@ -311,11 +337,21 @@ def _crashes_onednn(layer: nn.Module) -> bool:
     return layer.kernel_size == (1, 1) and layer.stride != (1, 1) and layer.in_channels < 16
 
 
+def _moving_average(model: ReIDModel, decay: float) -> AveragedModel:
+    def update(*weights: Any) -> None:
+        steps = int(average.n_averaged)  # It stays on the CPU.
+        get_ema_multi_avg_fn(min(decay, (steps + 1) / (steps + 10)))(*weights)
+
+    average: Any = AveragedModel(model, multi_avg_fn=update, use_buffers=True).eval()
+    return average
+
+
 def _best_precision(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float16
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    has = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+    return torch.bfloat16 if has.get("avx512_bf16") or has.get("amx_bf16") else torch.float32
 
 
 def rate_factor(epoch: int, warmup: int = 10, milestones: Sequence[int] = (40, 60)) -> float:

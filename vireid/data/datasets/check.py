@@ -84,7 +84,7 @@ class DatasetReport:
 
 
 def check_dataset(
-    dataset: Dataset, *, value_range: Range | None = None, progress: bool = False
+    dataset: Dataset, *, value_range: Range | None = None, progress: bool | None = False
 ) -> DatasetReport:
     """Count a dataset, and decode every image and shape map in it.
 
@@ -95,7 +95,7 @@ def check_dataset(
     Args:
         dataset: From any reader.
         value_range: As for :func:`load_image`.
-        progress: Show a progress bar.
+        progress: Show a progress bar; with None, only if tqdm is installed.
 
     Example:
         >>> from pathlib import Path
@@ -116,7 +116,7 @@ def check_dataset(
     validation = {"validation": dataset.val} if dataset.val else {}
     for part, group in {"training": dataset.train, **validation, "test": dataset.test}.items():
         counts[f"{part} identities"] = len({record.identity for record in group})
-        if dataset.name == "vcm":
+        if any(len(record.paths) > 1 for record in records):
             counts[f"{part} tracklets"] = len(group)
         for modality in ("visible", "infrared"):
             images = sum(len(record.paths) for record in group if record.modality == modality)

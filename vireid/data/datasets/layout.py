@@ -36,9 +36,11 @@ HEADINGS = {
     "camera": ("camera", "cam", "cameraid", "camid"),
     "shape": ("shape", "shapemap", "shapepath", "mask", "maskpath"),
     "split": ("split",),
+    "tracklet": ("tracklet",),
 }
 REQUIRED = ("path", "identity", "modality")
-MISSING = ("NaN", "nan", "n/a", "N/A", "#N/A", "NULL", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?")
+MISSING = {"NaN", "nan", "n/a", "N/A", "#N/A", "NULL", "#VALUE!", "#REF!", "#DIV/0!", "#NAME?"}
+MISSING |= {"unknown", "Unknown", "UNKNOWN", "NA", "<NA>", "-1", "-1.0", "None", "none", "null"}
 HEADER_SEARCH_ROWS = 50
 INVISIBLE = " \0\u200b\ufeff"  # pasted in with a name, these would make a second person of it
 
@@ -98,7 +100,11 @@ def read_layout(
         first, second = path[1 - level], path[2] if path[2:] else ""
         person, camera = (second, first) if cameras_first else (first, second)
         # A person may be called Val or Test, but not Train or Gallery.
-        if part_of(person) in ("train", *ROLES) or CAMERA_NAME.fullmatch(person):
+        if (
+            part_of(person) in ("train", *ROLES)
+            or CAMERA_NAME.fullmatch(person)
+            or person in MISSING
+        ):
             raise ValueError(
                 f"{folder}: {person!r} would be read as a person. Each person needs a folder, or "
                 "list the pictures in a CSV file; and folders side by side must all be people, "
@@ -154,7 +160,7 @@ def read_table(path: Path) -> dict[int, dict[str, str]]:
             raise ValueError(f"{path}, line {line}: the {empty[0]} cell is empty")
         if row["identity"] in MISSING:  # All such rows would become one person.
             raise ValueError(f"{path}, line {line}: expected an identity, got {row['identity']}")
-        table[line] = row | {"camera": ""} if row["camera"] in MISSING else row
+        table[line] = row | {name: "" for name in ("camera", "tracklet") if row[name] in MISSING}
     return table
 
 

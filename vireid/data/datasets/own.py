@@ -10,6 +10,7 @@ from collections import defaultdict
 from dataclasses import replace
 from numbers import Real
 from pathlib import Path
+from typing import Any
 
 from vireid._utils import check_count, some
 from vireid._utils.files import StrPath
@@ -82,8 +83,9 @@ def read_csv(
 
     Args:
         file: UTF-8 text, separated by commas, semicolons or tabs, with the columns ``path``,
-            ``identity`` and ``modality``, and optionally ``camera``, ``shape`` and ``split``.
-            Relative paths start at the file's folder.
+            ``identity`` and ``modality``, and optionally ``camera``, ``shape``, ``split`` and
+            ``tracklet``. Relative paths start at the file's folder. One person's rows with the same
+            tracklet, modality and camera are one record's frames, in the table's order.
         shapes: The folder where the ``shape`` column's paths start or, without that column,
             a folder of shape maps that mirrors the images' tree.
         test_fraction: As for :func:`read_folder`.
@@ -113,7 +115,7 @@ def read_csv(
         is_home = top.is_relative_to(home) and (shape_folder / top.relative_to(home)).is_dir()
         tree = Tree(home if is_home else top, shape_folder)
     has_split = any(row["split"] for row in rows.values())
-    stated: Stated = []
+    tracklets: dict[tuple[Any, ...], list[Record]] = defaultdict(list)
     lines: dict[Path, int] = {}
     for (line, row), image in zip(rows.items(), images, strict=True):
         if lines.setdefault(image, line) != line:
@@ -130,7 +132,12 @@ def read_csv(
         if row["shape"]:
             shape = _locate(shape_folder or home, row["shape"])
             record = replace(record, shape_paths=(tree.find(shape.parent, shape.name),))
-        stated.append((record, part))
+        tracklets[part, row["tracklet"] or line, identity, modality, camera].append(record)
+    stated: Stated = []
+    for (part, *_), frames in tracklets.items():
+        maps = [path for one in frames for path in one.shape_paths]
+        paths, whole = tuple(one.paths[0] for one in frames), len(maps) == len(frames)
+        stated.append((replace(frames[0], paths=paths, shape_paths=tuple(maps * whole)), part))
     dataset = _split(tree, table, stated, test_fraction, seed)
     if lists_shapes and (gaps := [lines[r.paths[0]] for r in dataset.train if not r.shape_paths]):
         message = f"{table}, line {some(sorted(gaps))}: a training image's shape cell is empty."
@@ -160,7 +167,7 @@ def _split(tree: Tree, root: Path, stated: Stated, fraction: float | None, seed:
     stated.sort(key=lambda at: (at[0].identity, at[0].modality, at[0].camera, str(at[0].paths[0])))
     records = [record for record, _ in stated]
     paired = paired_people(records)
-    if not paired and not any(part and part[1] for _, part in stated):
+    if not paired and fraction != 1 and not any(part and part[1] for _, part in stated):
         visible = {record.identity for record in records if record.modality == "visible"}
         infrared = {record.identity for record in records} - visible
         raise ValueError(

@@ -1,6 +1,6 @@
 """Records, and the datasets that every reader makes of them."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -101,7 +101,8 @@ class Dataset:
         train: Records to train on.
         test: Records to embed, once, for every protocol.
         protocol: Builds a :class:`~vireid.protocols.Protocol` whose indices refer to ``test``.
-            It takes the keywords of :func:`~vireid.evaluation.choose_protocol`.
+            It takes the keywords of :func:`~vireid.evaluation.choose_protocol`. By default the
+            infrared records search the visible ones.
         val: Records of further people, for validation.
         root: The folder or CSV file that was read.
         settings: What the protocol needs or reports, such as RegDB's split.
@@ -112,12 +113,16 @@ class Dataset:
     name: str
     train: list[Record]
     test: list[Record]
-    protocol: Callable[..., Protocol]
+    protocol: Any = None
     val: list[Record] = field(default_factory=list)
     root: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     stated: bool = True
     ignored: Sequence[Path] = ()
+
+    def __post_init__(self) -> None:
+        usual = partial(_protocol, self.test, self.root or self.name, "", dataset=self.name)
+        object.__setattr__(self, "protocol", self.protocol or usual)
 
     @property
     def records(self) -> list[Record]:
@@ -169,7 +174,7 @@ def hold_out(dataset: Dataset, people: Collection[Label]) -> Dataset:
     return replace(dataset, train=train, val=val)
 
 
-def _protocol(test: list[Record], root: Path, advice: str, **options: Any) -> Protocol:
+def _protocol(test: list[Record], root: object, advice: str, **options: Any) -> Protocol:
     queries, gallery = (
         {record.identity for record in test if record.source and record.source.part == role}
         for role in ("query", "gallery")

@@ -34,7 +34,7 @@ class MissingFilesError(FileNotFoundError):
     """
 
     def __init__(self, message: str, dataset: Dataset) -> None:
-        super().__init__(f"{message} `python -m vireid check` lists every such file.")
+        super().__init__(f"{message} `vireid check` lists every such file.")
         self.dataset = dataset
 
     def __reduce__(self) -> tuple[type, tuple[str]]:

@@ -117,6 +117,26 @@ def check_value_range(values: Any) -> None:
         raise ValueError(f"value_range must be (low, high), in rising order; got {values!r}")
 
 
+def check_preprocessing(image_size: Any, resample: str, value_range: Any, frames: Any) -> None:
+    check_image_size(image_size)
+    check_choice("resample", resample, FILTERS)
+    check_value_range(value_range)
+    check_count("frames", 1 if frames is None else frames)
+
+
+def crops_of(frame: Picture, boxes: Any, bgr: bool) -> list[np.ndarray]:
+    """What each ``(left, top, right, bottom)`` box covers of the frame, which may be nothing."""
+    image = _as_array(frame) if isinstance(frame, Tensor | np.ndarray) else decode(frame)
+    pixels = image if isinstance(image, np.ndarray) else load_image(image)
+    pixels = without_alpha(pixels)[..., ::-1] if bgr and pixels.shape[2:] >= (3,) else pixels
+    corners = np.array(boxes.tolist() if isinstance(boxes, Tensor) else boxes, float)
+    if len(corners) and corners.shape[1:] != (4,):
+        raise ValueError(f"boxes must be (N, 4): left, top, right, bottom; got {corners.shape}")
+    corners = corners.reshape(-1, 4).clip(0, max(pixels.shape)).round()
+    corners[np.isnan(corners).any(axis=1)] = 0
+    return [pixels[top:bottom, left:right] for left, top, right, bottom in corners.astype(int)]
+
+
 def resize(image: Image.Image, size: tuple[int, int] | None, resample: str) -> Image.Image:
     """``image`` at ``(height, width)``, or as it is without a size."""
     if size is None:

@@ -6,19 +6,19 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain, tee
 from operator import length_hint
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import data
 
-from vireid._utils import check_choice, check_count
-from vireid._utils.memory import available_bytes, check_fits
+from vireid._utils import check_count
+from vireid._utils.memory import available_bytes, check_fits, usable_cores
 from vireid.data.datasets.records import Record, check_records, class_labels
-from vireid.data.images import FILTERS, Range, check_image_size, check_value_range, load_image
+from vireid.data.images import Range, check_preprocessing, load_image
 from vireid.data.images.maps import load_shape
-from vireid.data.loading.ahead import can_fork, in_processes, in_threads, usable_cores
+from vireid.data.loading.ahead import can_fork, in_processes, in_threads
 from vireid.data.loading.sampler import FRAMES_PER_TRACKLET, SeededIndex, sample_frames
 
 Frame = tuple[int, int]  # A record's index, and one of its frames.
@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     :func:`augment_batch` returns one too, with normalised float32 RGB images and shapes.
 
     Attributes:
-        images: uint8 ``(B, 3, H, W)``, or ``(B, 6, 3, H, W)`` for tracklets.
+        images: uint8 ``(B, 3, H, W)``, or ``(B, frames, 3, H, W)`` for tracklets.
         shapes: uint8, likewise with one channel; None unless they were loaded.
         infrared: ``(B,)`` bool.
         labels: ``(B,)`` class numbers: the identities' places in ascending order.
@@ -64,8 +64,8 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
     named tuple ``(images, infrared, labels)``, whose ``shapes`` attribute is None. Nothing is
     cached; :class:`Loader` decodes each file only once.
 
-    A tracklet gives six frames, one from each sixth. Under an :class:`IdentitySampler` they are
-    random, and follow its seed and epoch whatever the workers; otherwise each is its sixth's first.
+    A tracklet gives one frame from each of its equal parts. Under an :class:`IdentitySampler` they
+    are random, and follow its seed and epoch whatever the workers; otherwise each is the first.
 
     Args:
         records: What to load.
@@ -73,6 +73,7 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
         resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
         value_range: As for :func:`load_image`.
         shapes: Also load the shape maps. By default, if every record has them.
+        frames: How many to take of each tracklet; by default six, as in MITML.
 
     Example:
         >>> from torch.utils.data import DataLoader
@@ -92,10 +93,9 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
         resample: str = "lanczos",
         value_range: Range | None = None,
         shapes: bool | None = None,
+        frames: int | None = None,
     ) -> None:
-        check_image_size(image_size)
-        check_choice("resample", resample, FILTERS)
-        check_value_range(value_range)
+        check_preprocessing(image_size, resample, value_range, frames)
         check_records(records)
         lacking = [record for record in records if len(record.shape_paths) != len(record.paths)]
         if shapes and lacking:
@@ -104,7 +104,8 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
         self._size, self._resample, self._range = image_size, resample, value_range
         has_shapes = not lacking if shapes is None else shapes
         self._layout = (4 if has_shapes else 3, *map(int, image_size))
-        self._frames = FRAMES_PER_TRACKLET if any(len(r.paths) > 1 for r in records) else 1
+        self._is_video = any(len(record.paths) > 1 for record in records)
+        self._frames = (frames or FRAMES_PER_TRACKLET) if self._is_video else 1
 
     def __len__(self) -> int:
         return len(self._records)
@@ -120,7 +121,7 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
         return BatchWithoutShapes(images, infrared, label)
 
     def _frames_of(self, indices: list[int], rng: np.random.Generator | None) -> list[Frame]:
-        if self._frames == 1:
+        if not self._is_video:
             return [(index, 0) for index in indices]
         drawn = (sample_frames(len(self._records[i].paths), self._frames, rng) for i in indices)
         return [(index, n) for index, own in zip(indices, drawn, strict=True) for n in own]
@@ -143,18 +144,16 @@ class Loader:
     """Decodes batches in the background on every core, and each file only once while memory lasts.
 
     Decoded pictures are kept as uint8 in this object and nowhere else, so no cache outlives it.
-    Those that do not fit are decoded again whenever they are needed. A tracklet gives six frames,
-    one from each sixth, as in MITML.
+    Those that do not fit are decoded again whenever they are needed.
 
     Args:
         records: What to load.
         image_size: ``(height, width)``.
-        resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
-        value_range: As for :func:`load_image`.
         shapes: Also load the shape maps.
         device: Where the batches go.
         cache_bytes: Memory for decoded pictures. By default half of what is free within the job's
             limits (cgroups and ``ulimit``), shared among this machine's ``torchrun`` processes.
+        **options: ``resample``, ``value_range`` and ``frames``, as for :class:`ImageDataset`.
 
     Example:
         >>> from vireid.data import synthetic_dataset
@@ -169,20 +168,17 @@ class Loader:
         records: Sequence[Record],
         image_size: tuple[int, int],
         *,
-        resample: str = "lanczos",
-        value_range: Range | None = None,
         shapes: bool = False,
         device: torch.device | str = "cpu",
         cache_bytes: int | None = None,
+        **options: Any,
     ) -> None:
         if cache_bytes is None:
             free = available_bytes(torch.device("cpu"))
             free = ASSUMED_FREE_BYTES if free is None else free
             cache_bytes = free // (2 * int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         check_count("cache_bytes", cache_bytes, minimum=0)
-        self._pictures = ImageDataset(
-            records, image_size, resample=resample, value_range=value_range, shapes=shapes
-        )
+        self._pictures = ImageDataset(records, image_size, shapes=shapes, **options)
         self.frames, self._layout = self._pictures._frames, self._pictures._layout
         self._device = torch.device(device)
         self._cache: Decoded = {}
@@ -191,7 +187,7 @@ class Loader:
     def batches(self, indices: Iterable[Sequence[int]], seed: int | None = None) -> Iterator[Batch]:
         """Yield a batch for each list of record indices, in order.
 
-        With a ``seed``, tracklets give a random frame from each sixth; without, the first.
+        With a ``seed``, tracklets give a random frame from each part; without, the first.
         """
         uncached = sum(len(record.paths) for record in self._pictures._records) - len(self._cache)
         if isinstance(indices, Sequence):

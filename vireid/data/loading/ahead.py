@@ -4,7 +4,6 @@ import gc
 import math
 import mmap
 import multiprocessing
-import os
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -16,15 +15,10 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from vireid._utils.memory import usable_cores
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-MOST_WORKERS = 16
-
-
-def usable_cores() -> int:
-    """This process's share of the cores that its job may use."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return min(MOST_WORKERS, max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 def can_fork() -> bool:

@@ -94,7 +94,13 @@ class Taps:
         self, network: nn.Module, images: Tensor, infrared: Tensor, maps: Tensor
     ) -> Any:
         """The network's own result, had its last stage given ``maps``."""
-        with self.recording(network, partial(_Rows(self, infrared).native, -1, maps)):
+
+        def replaced(output: Any) -> Any:
+            # After a ReLU, a network may take roots of its map, as AGW's pooling does.
+            kept = maps.where(features_in(output).min() < 0, maps.relu())
+            return _Rows(self, infrared).native(-1, kept, output)
+
+        with self.recording(network, replaced):
             return self.run(network, images, infrared)
 
     def copy_for_shapes(self, network: nn.Module) -> nn.Module:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
 
 from vireid._utils import check_choice
 from vireid._utils.layers import (
     HOOK_ADVICE,
+    LIBRARIES,
     Watching,
     copy_of,
     evaluating,
@@ -47,14 +49,25 @@ class Plain(ReIDModel):
 
     def forward(self, images: Tensor, infrared: Tensor, *_: Any, **__: Any) -> dict[str, Branch]:
         frames = images.shape[1] if images.ndim == 5 else 1
-        flat = images.flatten(0, -4)
-        with nullcontext() if self.is_copied else Watching(_refuse_training_mode):
-            found = self.network(flat, infrared[:, None].expand(-1, frames).flatten())
-        if not isinstance(found, Tensor) or found.ndim != 2 or found.shape[0] != flat.shape[0]:
-            got = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
-            raise ValueError(f"the network must give ({len(flat)}, D) features, got {got}")
+        images, infrared = images.flatten(0, -4), infrared[:, None].expand(-1, frames).flatten()
+        # One modality at a time, since a two-stream network would return its visible rows first.
+        if torch.compiler.is_exporting():  # A graph cannot split its batch.
+            day, night = (self._run(images, torch.full_like(infrared, ir)) for ir in (False, True))
+            found = night.where(infrared[:, None], day)
+        else:
+            sides = [rows for side in (~infrared, infrared) if len(rows := side.nonzero()[:, 0])]
+            found = torch.cat([self._run(images[rows], infrared[rows]) for rows in sides])
+            found = found[torch.cat(sides).argsort()]
         features = found.unflatten(0, (-1, frames)).mean(1)
         return {"features": Branch(features, features, None)}
+
+    def _run(self, images: Tensor, infrared: Tensor) -> Tensor:
+        with nullcontext() if self.is_copied else Watching(_refuse_training_mode):
+            found = self.network(images, infrared)
+        if not isinstance(found, Tensor) or found.ndim != 2 or found.shape[0] != images.shape[0]:
+            got = tuple(found.shape) if isinstance(found, Tensor) else type(found).__name__
+            raise ValueError(f"the network must give ({len(images)}, D) features, got {got}")
+        return found
 
 
 def _refuse_training_mode(function: Any, _: Any, keywords: dict[str, Any]) -> None:
@@ -66,10 +79,20 @@ def _refuse_training_mode(function: Any, _: Any, keywords: dict[str, Any]) -> No
         )
 
 
+def unwrapped(model: Any) -> Any:
+    """The model inside torch's wrappers for compiling, averaging and several GPUs."""
+    model = getattr(model, "_orig_mod", model)
+    wrappers = AveragedModel | nn.DataParallel | nn.parallel.DistributedDataParallel
+    return unwrapped(model.module) if isinstance(model, wrappers) else model
+
+
 def inference_copy(model: Network, parts: Sequence[str] | None = None) -> ReIDModel:
     """A frozen float32 copy with no classifier, and no shape stream unless ``parts`` name it."""
-    if not callable(model):
-        raise TypeError(f"model must be a model or f(images, infrared), got {type(model).__name__}")
+    if not callable(model) or type(model).__module__.split(".")[0] in LIBRARIES[:-1]:
+        raise TypeError(
+            f"model must be a model or f(images, infrared), got {type(model).__name__}; "
+            "for a network of images alone, pass lambda images, infrared: network(images)"
+        )
     model = model if isinstance(model, ReIDModel) else Plain(model)
     parts = model.parts if parts is None else parts
     if isinstance(parts, str) or not parts:
@@ -154,7 +177,7 @@ class InferenceNetwork(nn.Module):
     ) -> None:
         super().__init__()
         check_choice("precision", precision, (None, torch.float32, torch.float16, torch.bfloat16))
-        self.model = inference_copy(model, parts).to(device)
+        self.model = inference_copy(model := unwrapped(model), parts).to(device)
         self._is_stock = not isinstance(self.model, Plain) and is_stock(self.model)
         # A hook is not copied, and may write to the original. The first batch will show that.
         self._unchecked: list[ReIDModel] = []  # In a list, the original does not become a layer.

@@ -1,0 +1,199 @@
+"""The whole job: train with a recipe, validate, save, resume and score."""
+
+import json
+import logging
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+
+from vireid._utils import check_choice, check_type, require, track
+from vireid._utils.distributed import World, join_world
+from vireid._utils.files import StrPath
+from vireid.data import Dataset, IdentitySampler, Loader, augment_batch
+from vireid.evaluation import Report, save_reports
+from vireid.models import ReIDModel
+from vireid.training.recipe import RECIPES, Recipe
+from vireid.training.run import Run
+from vireid.training.settings import Builder
+from vireid.training.start import FREE_ON_RESUME, start_run
+from vireid.training.trainer import Trainer, rate_factor, worth_compiling
+
+FIELDS = list(vars(Recipe()))
+OPTIONS = ["ablation", "wrt", "split", "test_fraction", "val_fraction", "value_range", "frames"]
+STEPS_PER_CHECK = 50
+log = logging.getLogger("vireid").warning
+
+
+def fit(
+    recipe: Recipe | None,
+    dataset: Dataset | str | None,
+    output: StrPath | None = None,
+    *,
+    builder: Builder | None = None,
+    resume: bool = False,
+    after_step: Callable[[Trainer, int, int], object] | None = None,
+    **choices: Any,
+) -> Report | None:
+    """Train, with a checkpoint after each epoch, and score the last epoch on the test people.
+
+    What you leave at the paper's value gives way to a fine-tuned model or a resumed run. Functions
+    and a :class:`~vireid.data.Dataset` are never stored, so pass them again to resume.
+
+    Args:
+        recipe: What to train and how. None stands for ScRL's, or the resumed run's.
+        dataset: A dataset, or a name for :func:`~vireid.data.read_dataset`. None likewise stands
+            for the synthetic one, or the run's.
+        output: The run's folder; by default a new one in ``runs/``.
+        builder: Builds a model of your own; see :class:`Run`.
+        resume: Go on with the run in ``output``, if there is one.
+        after_step: Called as ``after_step(trainer, epoch, step)``; both count from 0.
+        **choices: Any field of the recipe, or flag of ``vireid train``, such as ``root``,
+            ``val_fraction`` or ``precision="float32"``.
+
+    Returns:
+        The test people's scores, which ``report.json`` also holds; None if there are none.
+
+    Example:
+        >>> small = {"backbone": "resnet18", "weights": "none", "image_size": (32, 16)}
+        >>> report = fit(RECIPES["agw"], "synthetic", "run", epochs=1, steps_per_epoch=1, **small)
+        >>> report.settings["training"]["optimizer"]
+        'sgd'
+    """
+    from vireid.embedding import load_embedder  # These two open runs, so they import this package.
+    from vireid.scoring import score_model
+
+    for name in choices:
+        check_choice("each keyword", name, [*FIELDS, *OPTIONS, *FREE_ON_RESUME])
+    if recipe is not None:
+        check_type("recipe", recipe, Recipe)
+        usual = vars(RECIPES.get(recipe.model, recipe))
+        changed = {name: value for name, value in vars(recipe).items() if value != usual[name]}
+        choices = {"model": recipe.model, "epochs": recipe.epochs} | changed | choices
+    given, world = _as_json(choices) | {"dataset": dataset}, join_world()
+    with start_run(output, given, _defaults, resume=resume, builder=builder) as (run, data):
+        if run.epoch < run.settings.recipe["epochs"]:
+            own = {k: choices.get(k) for k, v in run.settings.recipe.items() if "<own>" in str(v)}
+            if absent := [name for name, function in own.items() if function is None]:
+                raise ValueError(f"the run has its own {absent[0]}: pass that to fit again")
+            _train(run, run.settings.recipe | own, data, world, after_step)
+        if world.size > 1:
+            torch.distributed.barrier()  # Until the last checkpoint is written.
+        reports = score_model(load_embedder(run.folder, builder), data) if data.test else []
+        if world.rank == 0:
+            best = f"; best.pt has validation mAP {100 * run.best:.1f}" if run.best else ""
+            log(f"The run is in {run.folder}{best}")
+            if reports:
+                save_reports(run.folder / "report.json", reports, replace=False)
+    return reports[0] if reports else None
+
+
+def _as_json(values: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(values, default=lambda v: "<own>" if callable(v) else str(v)))
+
+
+def _defaults(chosen: dict[str, Any]) -> dict[str, Any]:
+    check_choice("model", model := chosen.get("model", "scrl"), RECIPES)
+    paper = {name: value for name, value in vars(RECIPES[model]).items() if value is not None}
+    video = {"instances": 2} if chosen.get("dataset") == "vcm" else {}
+    return _as_json({"dataset": "synthetic"} | paper | video)
+
+
+def _optimizer(model: ReIDModel, recipe: Recipe) -> dict[str, Any]:
+    """The keywords by which a :class:`Trainer` gets the recipe's optimiser."""
+    if callable(recipe.optimizer):
+        return {"optimizer": recipe.optimizer}
+    check_choice("optimizer", recipe.optimizer, ("adam", "sgd"))
+    head_rate = recipe.head_factor * recipe.rate
+    if recipe.optimizer == "adam":
+        return {"rate": recipe.rate, "classifier_rate": head_rate}
+    body = [weight for name, weight in model.named_parameters() if not name.startswith("heads.")]
+    heads = {"params": list(model.heads.parameters()), "lr": head_rate}
+    sgd: Any = partial(
+        torch.optim.SGD, lr=recipe.rate, momentum=0.9, weight_decay=5e-4, nesterov=True
+    )
+    known = set(model.parameters())  # Any others belong to the extra losses.
+    return {
+        "optimizer": lambda ws: sgd([{"params": body + [w for w in ws if w not in known]}, heads])
+    }
+
+
+def _train(run: Run, told: dict[str, Any], dataset: Dataset, world: World, after_step: Any) -> None:
+    from vireid.scoring import validate
+
+    recipe, leads = Recipe(**{name: told[name] for name in told.keys() & FIELDS}), world.rank == 0
+    drawing: Any = {"steps": recipe.steps_per_epoch, "replacement": recipe.replacement}
+    batch_size = recipe.identities, recipe.instances
+    sampler = IdentitySampler(dataset.train, *batch_size, seed=recipe.seed, **drawing)
+    augment: Any = recipe.augmentation
+    augment = augment if callable(augment) else partial(augment_batch, recipe=augment)
+    with ExitStack() as stack:
+        stack.enter_context(
+            torch.random.fork_rng([world.device] if world.device.index is not None else [])
+        )
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = True
+        torch.manual_seed(recipe.seed)
+        model = run.build(None if run.is_saved else recipe.weights)
+        cache = None if told.get("cache_gb") is None else int(told["cache_gb"] * 1e9 / world.size)
+        how: Any = {"shapes": "shape" in model.heads, "cache_bytes": cache, "device": world.device}
+        loader = Loader(dataset.train, **run.settings.preprocessing, **how)
+        if (compiles := told.get("compile")) is None:
+            steps = len(sampler) * (recipe.epochs - run.epoch)
+            compiles = worth_compiling(world.device, steps)
+        extras = {name: told.get(name) for name in ("extra_losses", "ema", "precision")}
+        extras |= _optimizer(model, recipe)
+        trainer = Trainer(model, label_smoothing=recipe.label_smoothing, compile=compiles, **extras)
+        if run.is_saved:
+            run.restore(trainer)
+        elif leads:
+            run.save(trainer, epoch=0)
+        board = None
+        if leads and find_spec("tensorboard"):
+            writer = require("torch.utils.tensorboard", "examples").SummaryWriter
+            board = stack.enter_context(
+                writer(run.folder / "tensorboard", purge_step=run.epoch + 1)
+            )
+
+        for epoch in range(run.epoch, recipe.epochs):
+            # An epoch's randomness comes from its number, so a resumed run repeats it exactly.
+            seed = int(
+                np.random.SeedSequence([recipe.seed, epoch, world.rank]).generate_state(1)[0]
+            )
+            torch.manual_seed(seed)
+            trainer.scale_rates(rate_factor(epoch, recipe.warmup, recipe.milestones))
+            batches, label = sampler.epoch(epoch), f"Epoch {epoch + 1}/{recipe.epochs}"
+            figures: dict[str, float] = defaultdict(float)
+            show = None if leads and sys.stderr.isatty() else False
+            for step, batch in enumerate(
+                track(loader.batches(batches, seed), label, len(batches), show)
+            ):
+                images, shapes, infrared, labels = augment(batch)
+                trainer.step(images, infrared, labels, shapes)
+                if after_step:
+                    after_step(trainer, epoch, step)
+                if (steps := step % STEPS_PER_CHECK + 1) == STEPS_PER_CHECK or step + 1 == len(
+                    batches
+                ):
+                    for name, mean in trainer.summary().items():
+                        figures[f"loss/{name}"] += mean * steps / len(batches)
+            line = f"{label}: loss {sum(figures.values()):.2f}"
+            figures["rate"] = trainer.optimizer.param_groups[0]["lr"]
+            if dataset.val:
+                figures["validation/mAP"] = validate(
+                    trainer.scored, dataset, run.settings
+                ).plain.mean_ap
+                line += f", validation mAP {100 * figures['validation/mAP']:.1f}"
+            if board:
+                for name, value in figures.items():
+                    board.add_scalar(name, value, epoch + 1)
+                board.flush()
+            if leads:
+                run.save(trainer, epoch + 1, figures.get("validation/mAP"))
+                log(line)
