@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -19,11 +20,12 @@ from vireid._utils.files import StrPath
 from vireid.data import Dataset, IdentitySampler, Loader, augment_batch
 from vireid.evaluation import Report, save_reports
 from vireid.models import ReIDModel
+from vireid.models.backbones.resnet import StreamTaps
 from vireid.training.recipe import RECIPES, Recipe
 from vireid.training.run import Run
 from vireid.training.settings import Builder
 from vireid.training.start import FREE_ON_RESUME, start_run
-from vireid.training.trainer import Trainer, rate_factor, worth_compiling
+from vireid.training.trainer import Trainer, needs_low_rate, rate_factor, worth_compiling
 
 FIELDS = list(vars(Recipe()))
 OPTIONS = ["ablation", "wrt", "split", "test_fraction", "val_fraction", "value_range", "frames"]
@@ -82,7 +84,7 @@ def fit(
             own = {k: choices.get(k) for k, v in run.settings.recipe.items() if "<own>" in str(v)}
             if absent := [name for name, function in own.items() if function is None]:
                 raise ValueError(f"the run has its own {absent[0]}: pass that to fit again")
-            _train(run, run.settings.recipe | own, data, world, after_step)
+            _train(run, own, given, data, world, after_step)
         if world.size > 1:
             torch.distributed.barrier()  # Until the last checkpoint is written.
         reports = score_model(load_embedder(run.folder, builder), data) if data.test else []
@@ -124,9 +126,10 @@ def _optimizer(model: ReIDModel, recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def _train(run: Run, told: dict[str, Any], dataset: Dataset, world: World, after_step: Any) -> None:
+def _train(run: Run, own: Any, given: Any, dataset: Dataset, world: World, after_step: Any) -> None:
     from vireid.scoring import validate
 
+    told = run.settings.recipe | own
     recipe, leads = Recipe(**{name: told[name] for name in told.keys() & FIELDS}), world.rank == 0
     drawing: Any = {"steps": recipe.steps_per_epoch, "replacement": recipe.replacement}
     batch_size = recipe.identities, recipe.instances
@@ -141,6 +144,12 @@ def _train(run: Run, told: dict[str, Any], dataset: Dataset, world: World, after
         torch.backends.cudnn.benchmark = True
         torch.manual_seed(recipe.seed)
         model = run.build(None if run.is_saved else recipe.weights)
+        if not run.is_saved and not isinstance(getattr(model, "taps", None), StreamTaps):
+            run.settings.recipe["warms_by_steps"] = True
+            if recipe.optimizer == "adam" and given.get("rate") is None and needs_low_rate(model):
+                gentle = {"rate": 3e-5, "head_factor": given.get("head_factor") or 100}
+                run.settings.recipe.update(gentle)
+                recipe = replace(recipe, **gentle)
         cache = None if told.get("cache_gb") is None else int(told["cache_gb"] * 1e9 / world.size)
         how: Any = {"shapes": "shape" in model.heads, "cache_bytes": cache, "device": world.device}
         loader = Loader(dataset.train, **run.settings.preprocessing, **how)
@@ -174,6 +183,8 @@ def _train(run: Run, told: dict[str, Any], dataset: Dataset, world: World, after
             for step, batch in enumerate(
                 track(loader.batches(batches, seed), label, len(batches), show)
             ):
+                if epoch < recipe.warmup and run.settings.recipe.get("warms_by_steps"):
+                    trainer.scale_rates((epoch + (step + 1) / len(batches)) / recipe.warmup)
                 images, shapes, infrared, labels = augment(batch)
                 trainer.step(images, infrared, labels, shapes)
                 if after_step:

@@ -37,9 +37,10 @@ class Trainer:
 
     Args:
         model: The model to train.
-        rate: Adam's learning rate; by default 3.5e-4.
-        classifier_rate: That of the classifiers, by default 7e-4. As in ScRL, the fused branch's
-            classifier has the other rate.
+        rate: Adam's learning rate; by default 3.5e-4, or 3e-5 for a backbone with no batch
+            normalisation, such as a transformer.
+        classifier_rate: That of the classifiers, by default 7e-4, or 3e-3 for such a backbone. As
+            in ScRL, the fused branch's classifier has the other rate.
         weight_decay: Adam's coupled weight decay; by default 5e-4.
         optimizer: Your own, in place of those three: an optimiser over every trainable parameter,
             or a function from the list of them to one. Give it those that you unfreeze later too.
@@ -116,7 +117,8 @@ class Trainer:
         self.scored: Any = self._average.module if self._average else model
         if callable(optimizer):
             optimizer = optimizer([one for one in self._terms.parameters() if one.requires_grad])
-        self.optimizer = optimizer or _adam(self._terms, **given)
+        gentle = {"rate": 3e-5, "classifier_rate": 3e-3} if needs_low_rate(model) else {}
+        self.optimizer = optimizer or _adam(self._terms, **given if rate else gentle | given)
         check_type("optimizer", self.optimizer, Optimizer)
         self._check_optimizer()
         self._align_state()
@@ -288,6 +290,13 @@ class Trainer:
         if tensor.ndim > 3 and self._channels_last:
             return tensor.movedim(-3, -1).contiguous().movedim(-1, -3)
         return tensor.contiguous()
+
+
+def needs_low_rate(model: ReIDModel) -> bool:
+    """Without batch normalisation, a pretrained backbone is wrecked by the papers' rates."""
+    stream = getattr(model, "appearance", None)
+    norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm
+    return stream is not None and not any(isinstance(layer, norms) for layer in stream.modules())
 
 
 def _adam(
