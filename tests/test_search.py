@@ -111,7 +111,7 @@ def test_any_container_under_autocast(container, tmp_path):
         (lambda g: g.remove(), "just one of"),
         (lambda g: g.remove(rows=[1]), "rows must be whole numbers from 0 to 0"),
         (lambda g: g.name(7, rows=[0]), "one kind"),
-        (lambda g: g.calibrate(g.to_feature_set(), 0.05), "at least 20 attempts"),
+        (lambda g: g.calibrate(g.to_feature_set(), 0.05), "takes 20 people"),
     ],
 )
 def test_bad_input_is_named_and_changes_nothing(call, message):
@@ -318,8 +318,17 @@ def test_a_path_is_found_however_it_was_spelt(tmp_path, monkeypatch):
 
 def test_unnamed_items_cannot_play_their_own_strangers():
     items = crowd(range(20))
-    with pytest.raises(ValueError, match="no strangers"):
+    with pytest.raises(ValueError, match="need names"):
         enrolled(replace(items, identities=None)).calibrate(items, 0.1)
+    with pytest.raises(ValueError, match="no strangers"):
+        enrolled(replace(items, identities=items.identities + 100)).calibrate(items, 0.1)
+
+
+@pytest.mark.parametrize("count", [2, 3, 5])
+def test_a_short_watch_list_cannot_calibrate_itself(count):
+    items = crowd(range(count), 40)
+    with pytest.raises(ValueError, match=f"takes 20 people, got {count}"):
+        enrolled(items[::2]).calibrate(items[1::2], 0.05)
 
 
 def test_what_was_added_outlasts_a_sync_that_also_held_it():
@@ -336,7 +345,7 @@ def test_sync_keeps_the_names_and_thresholds_of_what_has_not_changed():
     items, gallery = replace(crowd(["a", "b"]), identities=None), Gallery()
     gallery.sync(items)
     gallery.name("Ana", paths="pictures/a")
-    gallery.calibrate(replace(crowd(range(20), seed=1), identities=None), 0.1)
+    gallery.calibrate(crowd(list("cdefghijklmn"), seed=1), 0.1)
     gallery.sync(items)
     assert gallery.search(items[:1], 1)[0][0].identity == "Ana"
     gallery.sync(items[4:])

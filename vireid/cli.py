@@ -39,9 +39,8 @@ def add_builder_flag(parser: ArgumentParser) -> None:
     6
     """
     meaning = "for a model of your own: a Python file with build(num_classes), or with NAME"
-    parser.add_argument(
-        "--builder", type=partial(function_in, "build"), metavar="FILE[:NAME]", help=meaning
-    )
+    builder = partial(function_in, "build")
+    parser.add_argument("--builder", type=builder, metavar="FILE[:NAME]", help=meaning)
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -87,14 +86,8 @@ def add_scoring_flags(parser: ArgumentParser) -> None:
     ['hhcr', 'gnn']
     """
     add = parser.add_argument
-    add(
-        "--rerank",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="also score this re-ranker, such as hhcr (ours) or hhcr_published (the paper's); "
-        "repeat it for several",
-    )
+    meaning = "also score this re-ranker, such as hhcr (ours) or hhcr_published; may be repeated"
+    add("--rerank", action="append", default=[], metavar="NAME", help=meaning)
     add("--rerank-cameras", action="store_true", help="give cameras to those that can use them")
     add("--allow-trained", action="store_true", help="score trained people too, and say so")
     add("--json", type=_report_file, metavar="FILE", help="write the report, scores as fractions")

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from vireid._utils import check_choice, check_count, track
 from vireid._utils.arrays import DEVIATION, MEAN
@@ -106,7 +106,9 @@ class Embedder:
         self.frames = frames or FRAMES_PER_TRACKLET
         self.model = inference_copy(model := unwrapped(model), parts).cpu()
         self.settings: RunSettings | None = None
-        self.classes = _count_classes(model)
+        heads = model.heads.values() if isinstance(model, ReIDModel) else ()
+        counts = (getattr(getattr(head, "classifier", None), "out_features", 0) for head in heads)
+        self.classes = next(filter(None, counts), None)  # What the model's builder was given.
         self.trained_on = TrainingSet() if trained_on is None else TrainingSet.of(trained_on)
         self._network = InferenceNetwork(model, self.device, parts=parts, precision=precision)
         if is_hooked(*self.model.modules()) and "shape" not in self.model.parts:  # Fail early.
@@ -150,11 +152,10 @@ class Embedder:
             return self.embed(Image.new("RGB", (8, 8)), "visible")[:0]
         if "shape" in self.model.parts:
             raise ValueError("the shape branch needs shape maps: use embed_records")
-        frames = self.frames if tracklet else 1
-        taken = (
-            [pictures[at] for at in sample_frames(len(pictures), frames)] if tracklet else pictures
-        )
-        pictures = taken[::frames]
+        frames, taken = 1, pictures
+        if tracklet:
+            taken = [pictures[at] for at in sample_frames(len(pictures), self.frames)]
+            frames, pictures = self.frames, pictures[:1]
         each, identities, cameras = (
             [labels] * len(pictures) if np.isscalar(labels) else labels
             for labels in (modality, identities, cameras)
@@ -216,10 +217,9 @@ class Embedder:
         if isinstance(records, Sequence) and not records:
             return self.embed([], "visible")
         labels = self.marked(labels_of(records), records)
-        how = {
-            name: vars(self)[name] for name in ("image_size", "resample", "value_range", "frames")
-        }
-        loader = Loader(records, shapes="shape" in self.model.parts, cache_bytes=0, **how)
+        how: Any = {name: vars(self)[name] for name in ("resample", "value_range", "frames")}
+        how |= {"shapes": "shape" in self.model.parts, "cache_bytes": 0}
+        loader = Loader(records, self.image_size, **how)
         rank, size, _ = current_world() if sharded else (0, 1, None)
         share = -(-len(records) // size)
         rows = [(rank * share + row) % len(records) for row in range(share)]
@@ -288,13 +288,6 @@ def _with_digests(batch: Sequence[Any]) -> Pixels:
     pictures = zip(kinds, images.movedim(-3, -1).contiguous().numpy(), strict=True)
     hashes = b"".join(hashlib.sha256(kind + one.tobytes()).digest()[:8] for kind, one in pictures)
     return images, shapes, infrared, np.frombuffer(hashes, "<i8")
-
-
-def _count_classes(model: Network) -> int | None:
-    """What the model's builder was given, if the model shows it."""
-    heads = model.heads.values() if isinstance(model, ReIDModel) else ()
-    classifiers = [getattr(head, "classifier", None) for head in heads]
-    return next((one.out_features for one in classifiers if isinstance(one, nn.Linear)), None)
 
 
 def normalisation_of(model: ReIDModel) -> tuple[Sequence[float], Sequence[float]]:

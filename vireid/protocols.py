@@ -18,8 +18,8 @@ from vireid._utils.benchmarks import (
     SYSU_GALLERY_CAMERAS,
     SYSU_INFRARED_CAMERAS,
     Benchmark,
-    benchmark_with_cameras,
     look_up,
+    refuse_benchmark_cameras,
 )
 from vireid._utils.files import StrPath
 from vireid._utils.labels import as_modalities, as_sysu_cameras, as_whole_numbers
@@ -302,13 +302,8 @@ def choose_protocol(
     if use_cameras is None:
         use_cameras = protocol.use_cameras and (benchmark.use_cameras or rule is not None)
     if name is None and rule is None and feature_set.cameras is not None:
-        sides = (feature_set.cameras[rows].tolist() for rows in next(protocol.trials()))
-        if alike := benchmark_with_cameras(*sides):
-            raise ValueError(
-                "these features name no dataset, but their cameras are those of "
-                f"{BENCHMARKS[alike].title}, which has a rule of its own; "
-                f"set dataset to {alike!r}, or else rule to 'standard'"
-            )
+        asking, asked = (feature_set.cameras[rows].tolist() for rows in next(protocol.trials()))
+        refuse_benchmark_cameras(asking, asked, "set dataset to {}, or else rule to 'standard'")
     how = {"dataset": name, **kept, **protocol.settings}
     protocol = replace(protocol, rule=rule or benchmark.rule, settings=how, use_cameras=use_cameras)
     object.__setattr__(protocol, "identities", identities)

@@ -38,8 +38,8 @@ def as_matrix(name: str, values: Array) -> Tensor:
     return values.detach().to(working_device(values.device))
 
 
-def unit_rows(name: str, features: Array) -> Tensor:
-    """Features as new float32 rows of unit length; NaN, infinity and zero rows are refused."""
+def unit_rows(name: str, features: Array, numbers: Any = None) -> Tensor:
+    """New float32 rows of unit length. A bad one is refused, by its place or its ``numbers``."""
     matrix = as_matrix(name, features)
     matrix = matrix if matrix.dtype == torch.float64 else matrix.float()
     lengths = torch.linalg.vector_norm(matrix, dim=1, keepdim=True)
@@ -48,7 +48,7 @@ def unit_rows(name: str, features: Array) -> Tensor:
         peaks = matrix.abs().amax(dim=1, keepdim=True)
         for fault, rows in (("NaN or infinite", ~peaks.isfinite()), ("a zero vector", peaks == 0)):
             if rows.any():
-                row = int(rows.nonzero()[0, 0])
+                row = (range(len(rows)) if numbers is None else numbers)[int(rows.nonzero()[0, 0])]
                 raise ValueError(f"{name} must hold finite, non-zero rows; row {row} is {fault}")
         matrix = matrix / peaks
         lengths = torch.linalg.vector_norm(matrix, dim=1, keepdim=True)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import product
 from typing import Any, NamedTuple
 
 MODALITIES = ("visible", "infrared")
@@ -77,15 +78,14 @@ def look_up(dataset: str | None) -> tuple[str | None, Benchmark]:
     return dataset, Benchmark(dataset or "no named dataset")
 
 
-def benchmark_with_cameras(query: Iterable[Any], gallery: Iterable[Any]) -> str | None:
-    """The benchmark with a rule of its own whose cameras these are, as 3, 3.0 or "cam3"."""
+def refuse_benchmark_cameras(query: Iterable[Any], gallery: Iterable[Any], advice: str) -> None:
+    """For a score that names no rule. Cameras may be spelt as 3, 3.0 or "cam3"."""
     found = [
         {int(digits[0]) if (digits := re.search(r"\d+", str(one))) else -1 for one in set(side)}
         for side in (query, gallery)
     ]
     for name, benchmark in BENCHMARKS.items():
-        for pair in benchmark.cameras:
-            for shift in (0, 1):  # Some code bases count cameras from zero.
-                if found == [{number - shift for number in side} for side in pair]:
-                    return name
-    return None
+        for pair, shift in product(benchmark.cameras, (0, 1)):  # Some count cameras from zero.
+            if found == [{number - shift for number in side} for side in pair]:
+                cause = f"these cameras are those of {benchmark.title}, which has a rule of its own"
+                raise ValueError(f"{cause}; {advice.format(repr(name))}")

@@ -2,7 +2,6 @@
 
 import math
 import re
-import struct
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -23,13 +22,7 @@ JUNK = -1
 def is_matlab(path: StrPath) -> bool:
     """Whether a file starts as MATLAB's do, whatever its name."""
     with Path(path).open("rb") as file:
-        head = file.read(128)
-    if head.startswith(b"PK") or len(head) < 20:
-        return False
-    # Version 4 has no signature: it starts with a type code, two sizes and a complex flag.
-    headers = (struct.unpack_from(f"{order}4I", head) for order in "<>")
-    is_v4 = any(code < 5000 and is_complex < 2 for code, _, _, is_complex in headers)
-    return is_v4 or head.startswith(b"MATLAB") or head[124:] in (b"\0\1IM", b"\1\0MI")
+        return file.read(6) == b"MATLAB"
 
 
 def read_mat(path: StrPath, *required: str) -> Variables:

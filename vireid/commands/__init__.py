@@ -6,21 +6,14 @@ from typing import Any, NoReturn
 
 from vireid import __version__
 from vireid.cli import run_command
-from vireid.commands import pictures, results, runs
+from vireid.commands.pictures import check, embed, search, shapes
+from vireid.commands.results import score, table
+from vireid.commands.runs import evaluate, export, train
 
 __all__ = ["main", "run"]
 
-COMMANDS = {
-    "train": (runs.train_flags, runs.train),
-    "evaluate": (runs.evaluate_flags, runs.evaluate),
-    "embed": (pictures.embed_flags, pictures.embed),
-    "search": (pictures.search_flags, pictures.search),
-    "export": (runs.export_flags, runs.export),
-    "shapes": (pictures.shapes_flags, pictures.shapes),
-    "check": (pictures.check_flags, pictures.check),
-    "score": (results.score_flags, results.score),
-    "table": (results.table_flags, results.table),
-}
+_COMMANDS: Any = (train, evaluate, embed, search, export, shapes, check, score, table)
+COMMANDS = {function.__name__: function for function in _COMMANDS}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,9 +30,8 @@ def run(command: str, arguments: Sequence[str] | None = None) -> Any:
     Traceback (most recent call last):
     FileNotFoundError: expected a report's file, found none at absent.json
     """
-    add_flags, function = COMMANDS[command]
-    add_flags(parser := _Parser(prog=f"vireid {command}", description=function.__doc__))
-    return function(parser.parse_args(arguments))
+    function = COMMANDS[command]
+    return function(_Parser(prog=f"vireid {command}", description=function.__doc__), arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="vireid", description="Visible-infrared person re-identification.")
     parser.add_argument("--version", action="version", version=f"vireid {__version__}")
     commands = parser.add_subparsers(required=True, dest="command", metavar="COMMAND")
-    for name, (_, function) in COMMANDS.items():
+    for name, function in COMMANDS.items():
         commands.add_parser(name, help=function.__doc__, add_help=False)
     chosen, rest = parser.parse_known_args(arguments)
     result = run_command(lambda: run(chosen.command, rest), parser.error)

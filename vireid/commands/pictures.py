@@ -1,8 +1,9 @@
 """The commands that work through a folder of pictures."""
 
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vireid import cli
 from vireid._utils.benchmarks import MODALITIES
@@ -10,7 +11,8 @@ from vireid._utils.benchmarks import MODALITIES
 MODEL = "a run's folder, exported weights, or an AGW checkpoint"
 
 
-def embed_flags(parser: ArgumentParser) -> None:
+def embed(parser: ArgumentParser, arguments: Any) -> None:
+    """Write the features of a folder's pictures."""
     add = parser.add_argument
     add("model", help=MODEL)
     add("folder", help="a folder tree or a CSV file; with --modality, any folder of pictures")
@@ -18,10 +20,7 @@ def embed_flags(parser: ArgumentParser) -> None:
     add("--modality", choices=MODALITIES, help="that of all the pictures, which then have no names")
     add("--flip", action="store_true", default=None, help="average with the mirrored image")
     cli.add_model_flags(parser)
-
-
-def embed(flags: Namespace) -> None:
-    """Write the features of a folder's pictures."""
+    flags = parser.parse_args(arguments)
     from vireid.data import read_dataset
     from vireid.scoring import check_replaceable
 
@@ -37,7 +36,8 @@ def embed(flags: Namespace) -> None:
     print(f"Wrote {len(found):,} features to {flags.output}")
 
 
-def search_flags(parser: ArgumentParser) -> None:
+def search(parser: ArgumentParser, arguments: Any) -> None:
+    """Look pictures up among the visible pictures of known people."""
     add = parser.add_argument
     add("model", help=MODEL)
     add("people", type=Path, help="a folder tree or a CSV file, or a gallery or features (.npz)")
@@ -47,10 +47,7 @@ def search_flags(parser: ArgumentParser) -> None:
     add("--false-accepts", type=float, metavar="SHARE", help="of strangers (default: all match)")
     add("--gallery", type=Path, metavar="FILE", help="keep this gallery in step with the people")
     cli.add_model_flags(parser)
-
-
-def search(flags: Namespace) -> None:
-    """Look pictures up among the visible pictures of known people."""
+    flags = parser.parse_args(arguments)
     from vireid.data import read_dataset
     from vireid.search import Gallery
 
@@ -70,9 +67,7 @@ def search(flags: Namespace) -> None:
         gallery.remove(paths=[flags.people, *(one.paths[0] for one in records)], missing_ok=True)
         gallery.sync(people[people.modalities == "visible"])
         if others := set(gallery.to_feature_set().identities) - {*people.identities, ""}:
-            print(
-                f"Not in {flags.people}, but enrolled from elsewhere: {', '.join(sorted(others))}"
-            )
+            print(f"Not in {flags.people}, but enrolled from elsewhere:", ", ".join(sorted(others)))
         try:
             if flags.false_accepts:
                 result = gallery.calibrate(people, flags.false_accepts).get(flags.modality)
@@ -86,7 +81,8 @@ def search(flags: Namespace) -> None:
         print(f"{queries.paths[row]}: {found or 'no match'}")
 
 
-def shapes_flags(parser: ArgumentParser) -> None:
+def shapes(parser: ArgumentParser, arguments: Any) -> None:
+    """Make a shape map for every image under a folder, or carry on doing so."""
     add = parser.add_argument
     add("root", type=Path, help="the images")
     add("output", type=Path, help="where the maps go, under the images' relative names")
@@ -95,10 +91,7 @@ def shapes_flags(parser: ArgumentParser) -> None:
     add("--classes", type=int, nargs="+", help="with --model: the body's classes (default: not 0)")
     add("--size", type=int, nargs=2, metavar=("H", "W"), help="with --model: its input (384 192)")
     add("--value-range", **cli.VALUE_RANGE)
-
-
-def shapes(flags: Namespace) -> None:
-    """Make a shape map for every image under a folder, or carry on doing so."""
+    flags = parser.parse_args(arguments)
     from vireid.data import make_shapes
 
     flags.model = flags.model and cli.function_in("build_model", flags.model)()
@@ -112,13 +105,11 @@ def shapes(flags: Namespace) -> None:
         raise SystemExit("\n".join(faults))
 
 
-def check_flags(parser: ArgumentParser) -> None:
+def check(parser: ArgumentParser, arguments: Any) -> int:
+    """Check a dataset's counts, images and shape maps."""
     cli.add_dataset_flags(parser)
     parser.add_argument("--value-range", **cli.VALUE_RANGE)
-
-
-def check(flags: Namespace) -> int:
-    """Check a dataset's counts, images and shape maps."""
+    flags = parser.parse_args(arguments)
     from vireid.data import MissingFilesError, check_dataset, read_dataset
 
     try:

@@ -11,7 +11,8 @@ HHCR = ("hhcr", "hhcr_published")
 STAGES = ("heterogeneous", "homogeneous", "symmetric")
 
 
-def train_flags(parser: ArgumentParser) -> None:
+def train(parser: ArgumentParser, arguments: Any) -> Any:
+    """Train with a paper's recipe, then score the last epoch."""
     add = parser.add_argument
     add("--output", metavar="DIR", help="the run's folder (default: a new one in runs/)")
     add("--resume", action="store_true", help="go on with the run in --output, if there is one")
@@ -39,10 +40,7 @@ def train_flags(parser: ArgumentParser) -> None:
     add("--label-smoothing", type=float)
     add("--ema", type=float, metavar="DECAY", help="score a moving average of the weights")
     add("--wrt", choices=["paper", "agw", "caj"], help="the form of the WRT loss")
-
-
-def train(flags: Namespace) -> Any:
-    """Train with a paper's recipe, then score the last epoch."""
+    flags = parser.parse_args(arguments)
     from vireid.training import fit, join_world
 
     own, options = _own_dataset(flags), vars(flags)
@@ -53,7 +51,8 @@ def train(flags: Namespace) -> Any:
     return report
 
 
-def evaluate_flags(parser: ArgumentParser) -> None:
+def evaluate(parser: ArgumentParser, arguments: Any) -> Any:
+    """Score trained models under their dataset's protocol; several get a mean and a spread."""
     add = parser.add_argument
     add("models", nargs="+", metavar="RUN_DIR", help="or exported weights, or an AGW checkpoint")
     add("--all", action="store_true", help="SYSU-MM01's four settings, or else both directions")
@@ -64,10 +63,7 @@ def evaluate_flags(parser: ArgumentParser) -> None:
     add("--without", choices=STAGES, default=[], help="parts of HHCR to switch off")
     cli.add_scoring_flags(parser)
     _add_data_flags(parser, "dataset (default: the run's)")
-
-
-def evaluate(flags: Namespace) -> Any:
-    """Score trained models under their dataset's protocol; several get a mean and a spread."""
+    flags = parser.parse_args(arguments)
     from vireid.evaluation import save_reports, summarize
     from vireid.rerank import RERANKERS
     from vireid.scoring import dataset_for, score_model
@@ -96,14 +92,12 @@ def evaluate(flags: Namespace) -> Any:
     return reports
 
 
-def export_flags(parser: ArgumentParser) -> None:
+def export(parser: ArgumentParser, arguments: Any) -> None:
+    """Write a model's inference network as .safetensors and .onnx files."""
     parser.add_argument("model", type=Path, help="a run's folder, or a file such as best.pt")
     parser.add_argument("--output", metavar="NAME", help="without suffix (default: by the model)")
     cli.add_builder_flag(parser)
-
-
-def export(flags: Namespace) -> None:
-    """Write a model's inference network as .safetensors and .onnx files."""
+    flags = parser.parse_args(arguments)
     from vireid.export import export_onnx, export_safetensors
 
     beside = flags.model / "model" if flags.model.is_dir() else flags.model.with_suffix("")

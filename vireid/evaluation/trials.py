@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from vireid._utils.arrays import as_matrix, unit_rows
 from vireid._utils.labels import MAY_BE_TRAINED, SAME_PEOPLE_QUESTION
@@ -158,7 +157,8 @@ def _run_trials(
     # Trials that share their queries are re-ranked together, which is quicker.
     shared = [(protocol.query, *protocol.galleries)]
     for rows in protocol.trials() if protocol.transposed else shared:
-        query, *galleries = (unit_features(feature_set, part, device) for part in rows)
+        sides = ((as_matrix("features", feature_set.features[at]).to(device), at) for at in rows)
+        query, *galleries = (unit_rows("features", *side) for side in sides)
         for gallery, part in zip(galleries, rows[1:], strict=True):
             blocks = row_blocks(len(query), len(gallery), BLOCK_ELEMENTS)
             # Negating, unlike subtracting from 1, rounds no two similarities into a tie.
@@ -168,18 +168,6 @@ def _run_trials(
             for distances, part in zip(results, rows[1:], strict=True):
                 trials.append(scored([distances], rows[0], part))
     return plain, reranked
-
-
-def unit_features(feature_set: FeatureSet, rows: np.ndarray, device: Any) -> Tensor:
-    features = feature_set.features[rows]
-    try:
-        return unit_rows("features", as_matrix("features", features).to(device))
-    except ValueError:
-        # Name the row as the user numbers it, not as this trial does.
-        bad = rows[~(np.isfinite(features).all(axis=1) & features.any(axis=1))]
-        raise ValueError(
-            f"features must be finite and non-zero, but row {bad[0]} is NaN, infinite or all zero"
-        ) from None
 
 
 def _mean(trials: list[Scores]) -> Scores:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vireid._utils import check_choice, check_count
 from vireid._utils.arrays import Array, as_matrix
-from vireid._utils.benchmarks import BENCHMARKS, RULES, benchmark_with_cameras
+from vireid._utils.benchmarks import RULES, refuse_benchmark_cameras
 from vireid._utils.labels import as_labels, camera_codes, correct_and_excluded, shared_codes
 from vireid._utils.memory import row_blocks
 from vireid.metrics._ranks import rank_with_numpy, rank_with_torch
@@ -89,11 +89,7 @@ def evaluate(
     if protocol is None and query_cameras is not None and gallery_cameras is not None:
         query = as_labels("query_cameras", query_cameras, shape[0]).tolist()
         gallery = as_labels("gallery_cameras", gallery_cameras, shape[1]).tolist()
-        if alike := benchmark_with_cameras(query, gallery):
-            raise ValueError(
-                f"these cameras are those of {BENCHMARKS[alike].title}, which has a rule of its "
-                f"own; set protocol to {BENCHMARKS[alike].rule!r}, or else to 'standard'"
-            )
+        refuse_benchmark_cameras(query, gallery, "set protocol to {}, or else to 'standard'")
     ids, cameras = (query_ids, gallery_ids), (query_cameras, gallery_cameras)
     scores = evaluate_rows([matrix], shape, ids, cameras, protocol or "standard", max_rank)
     if isinstance(distances, Tensor):

@@ -171,9 +171,8 @@ class ShapeGuided(ScRL):
     ) -> None:
         layers = {"isr_after": isr_after, "last_stage": last_stage, "example": example}
         backbone = Backbone(network, **layers, **options)  # type: ignore[arg-type]
-        super().__init__(
-            num_classes, backbone, metric=metric, isr=isr, afe=afe, published=published
-        )
+        blocks: Any = {"metric": metric, "isr": isr, "afe": afe, "published": published}
+        super().__init__(num_classes, backbone, **blocks)
 
     def network_output(self, images: Tensor, infrared: Tensor | None = None) -> Any:
         """The network's own output with AFE in place, which is unchanged until training starts.

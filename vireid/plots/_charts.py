@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from vireid._utils import check_count, require
-from vireid._utils.arrays import Array, as_matrix
+from vireid._utils.arrays import Array, as_matrix, unit_rows
 from vireid._utils.labels import as_labels, shared_codes
 from vireid._utils.memory import row_blocks
 from vireid.evaluation import Report
 from vireid.evaluation.report import trained_warning
-from vireid.evaluation.trials import unit_features
 from vireid.features import FeatureSet, required
 from vireid.metrics import Scores
 from vireid.plots._figures import (
@@ -33,7 +32,7 @@ CURVE_ID = "vireid-cmc-"
 PALE_RIGHT, GRID = "#80c49e", "0.9"  # Opaque, since EPS has no transparency.
 MODALITY_MARKERS = {"visible": "o", "infrared": "^"}
 PERPLEXITY = 30
-MOST_NAMED, LONGEST_NAME = 20, 24  # Beyond twenty, colours are too alike for a legend to help.
+MOST_NAMED = 20  # Beyond twenty, colours are too alike for a legend to help.
 
 
 def plot_cmc(
@@ -222,7 +221,7 @@ def _sample(items: FeatureSet, people: list[Any], images: int, seed: int) -> Fea
     rows = np.sort(np.concatenate([random.permutation(group)[:images] for group in groups]))
     if len(rows) < 2:
         raise ValueError(f"features must hold at least two images to show, got {len(rows)}")
-    unit = unit_features(items, rows, "cpu")
+    unit = unit_rows("features", items.features[rows], rows)
     return FeatureSet(unit, items.identities[rows], modalities=items.modalities[rows])
 
 
@@ -236,16 +235,12 @@ def _colours(count: int) -> np.ndarray:
 
 def _legend(axes: Axes, people: list[Any], colours: np.ndarray) -> None:
     entries: list[Any] = [(kind.title(), mark, "0.25") for kind, mark in MODALITY_MARKERS.items()]
+    # Long names are cut in the middle, since they tend to differ at one end.
+    names = (n if len(n) <= 24 else f"{n[:11]}…{n[-12:]}" for n in map(str, people))
     if len(people) <= MOST_NAMED:
-        entries += [(_short(str(one)), "s", ink) for one, ink in zip(people, colours, strict=True)]
+        entries += [(name, "s", ink) for name, ink in zip(names, colours, strict=True)]
     line = require("matplotlib.lines", "plot").Line2D
     keys = [line([], [], label=name, marker=mark, color=ink, ls="") for name, mark, ink in entries]
     beside = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": 1 + (len(keys) > 12)}
     compact = {"fontsize": "small", "frameon": False, "handletextpad": 0.1, "columnspacing": 0.5}
     literal_legend(axes, keys, **beside, **compact)
-
-
-def _short(name: str) -> str:
-    """Cut in the middle, since long names tend to differ at one end."""
-    half = LONGEST_NAME // 2
-    return name if len(name) <= LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"

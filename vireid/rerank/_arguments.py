@@ -118,15 +118,16 @@ def matching_rows(name: str, features: Array, other_name: str, other: Tensor) ->
     return rows.to(other.device)
 
 
-def check_result_fits(queries: int, items: int, device: torch.device) -> None:
+def check_result_fits(query: Tensor, items: int) -> None:
     advice = "; hhcr_topk returns each query's best matches without that matrix"
-    check_fits(f"the {queries:,} × {items:,} distances", 4 * queries * items, device, advice)
+    size = 4 * len(query) * items
+    check_fits(f"the {len(query):,} × {items:,} distances", size, query.device, advice)
 
 
 def unit_pair(query: Array, gallery: Array) -> tuple[Tensor, Tensor]:
     """Both sides as new unit rows, for a re-ranker that returns every distance."""
     queries = unit_rows("query", query)
-    check_result_fits(len(queries), len(as_matrix("gallery", gallery)), queries.device)
+    check_result_fits(queries, len(as_matrix("gallery", gallery)))
     return queries, matching_rows("gallery", gallery, "query", queries)
 
 

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torch import Tensor
 from vireid._utils.arrays import normalize_
 from vireid._utils.memory import block_size, spans
 from vireid._utils.precision import autocast_off, dot, full_float32
-from vireid.rerank._arguments import HHCRSettings
+from vireid.rerank._arguments import HHCRSettings, pool_cameras
 from vireid.rerank.graph.edges import Edges
 from vireid.rerank.graph.linear import (
     LEAST_VARIANCE,
@@ -79,13 +79,13 @@ class Side:
 class Adaptive:
     """The queries, prepared once for any number of small galleries."""
 
-    def __init__(self, query: Tensor, settings: HHCRSettings) -> None:
-        self.query, self.settings = query, settings
+    def __init__(self, query: Tensor, cameras: Any, settings: HHCRSettings) -> None:
+        self.query, self.cameras, self.settings = query, cameras, settings
 
-    def similarities(
-        self, gallery: Tensor, cameras: Tensor | None
-    ) -> tuple[Iterator[Tile], HHCRSettings]:
+    def similarities(self, gallery: Tensor, cameras: Any) -> tuple[Iterator[Tile], HHCRSettings]:
         """The result, and the settings with λ filled in."""
+        if cameras is not None:
+            cameras = pool_cameras(self.cameras, cameras, self.query, gallery)
         with autocast_off(gallery), full_float32():
             # Many queries settle the main directions whatever a far smaller gallery holds.
             many = len(self.query) >= max(1024, 4 * len(gallery))

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from vireid._utils import check_count
 from vireid._utils.arrays import Array, as_matrix, same_kind, unit_rows
-from vireid.rerank._arguments import HHCRSettings, check_result_fits, matching_rows, pool_cameras
+from vireid._utils.memory import check_fits
+from vireid.rerank._arguments import HHCRSettings, check_result_fits, matching_rows
 from vireid.rerank.adaptive import Adaptive
 from vireid.rerank.graph import as_distances
-from vireid.rerank.graph.search import Tile, TopK, best_of
+from vireid.rerank.graph.search import TopK, best_of
 from vireid.rerank.published import Published
 
 
@@ -68,8 +69,9 @@ def hhcr(
         >>> hhcr(query, gallery, k1=2, k2=1, k4=2, k5=1).argmin(axis=1)
         array([2, 0])
     """
-    queries = _Queries(query, query_cameras, gallery_cameras, options)
-    return queries.trial(gallery, gallery_cameras).distances
+    cameras = None if gallery_cameras is None else [gallery_cameras]
+    options |= {"query_cameras": query_cameras, "gallery_cameras": cameras}
+    return next(hhcr_trials(query, [gallery], **options)).distances
 
 
 def hhcr_topk(
@@ -94,8 +96,10 @@ def hhcr_topk(
         array([[2, 0]])
     """
     check_count("k", k)
-    queries = _Queries(query, query_cameras, gallery_cameras, options)
-    return best_of(queries.similarities(gallery, gallery_cameras)[0], int(k)).as_top_k(query)
+    method = _method(query, query_cameras, gallery_cameras, HHCRSettings(**options))
+    items = matching_rows("gallery", gallery, "query", method.query)
+    check_fits(f"the top {k:,}", 24 * len(method.query) * min(k, len(items)), items.device)
+    return best_of(method.similarities(items, gallery_cameras)[0], int(k)).as_top_k(query)
 
 
 def hhcr_trials(
@@ -118,47 +122,33 @@ def hhcr_trials(
         >>> [int(trial.distances.argmin()) for trial in hhcr_trials([[1.0, 0.1]], galleries)]
         [1, 0]
     """
-    queries = _Queries(query, query_cameras, gallery_cameras, options)
+    method = _method(query, query_cameras, gallery_cameras, HHCRSettings(**options))
+
+    def trial(gallery: Array, cameras: Any = None) -> HHCRTrial:
+        check_result_fits(method.query, len(as_matrix("gallery", gallery)))
+        items = matching_rows("gallery", gallery, "query", method.query)
+        tiles, settings = method.similarities(items, cameras)
+        return HHCRTrial(same_kind(as_distances(tiles, method.query, items), query), settings)
+
     if gallery_cameras is None:
-        return map(queries.trial, galleries)
+        return map(trial, galleries)
     galleries, cameras = list(galleries), [one for one in gallery_cameras if one is not None]
     if len(cameras) != len(galleries):
         raise ValueError(
             f"gallery_cameras must hold one array per gallery, {len(galleries)}, got {len(cameras)}"
         )
-    return map(queries.trial, galleries, cameras)
+    return map(trial, galleries, cameras)
 
 
-class _Queries:
-    """The checked queries, and the method that the options select."""
-
-    def __init__(
-        self, query: Array, cameras: Any, gallery_cameras: Any, options: dict[str, Any]
-    ) -> None:
-        settings = HHCRSettings(**options)
-        if (cameras is None) != (gallery_cameras is None):
-            given = "gallery_cameras" if cameras is None else "query_cameras"
-            raise ValueError(
-                f"give both query_cameras and gallery_cameras or neither; got {given} only"
-            )
-        if settings.published and cameras is not None:
-            raise ValueError(
-                "the paper's method, which published=True or any k selects, cannot use cameras; "
-                "leave out the cameras, or else those options"
-            )
-        self.given, self.cameras, self.features = query, cameras, unit_rows("query", query)
-        self.method = (Published if settings.published else Adaptive)(self.features, settings)
-
-    def trial(self, gallery: Array, cameras: Any = None) -> HHCRTrial:
-        items = as_matrix("gallery", gallery)
-        check_result_fits(len(self.features), len(items), self.features.device)
-        tiles, settings = self.similarities(gallery, cameras)
-        return HHCRTrial(same_kind(as_distances(tiles, self.features, items), self.given), settings)
-
-    def similarities(self, gallery: Array, cameras: Any) -> tuple[Iterator[Tile], HHCRSettings]:
-        items = matching_rows("gallery", gallery, "query", self.features)
-        if isinstance(self.method, Published):
-            return self.method.similarities(items)
-        if cameras is not None:
-            cameras = pool_cameras(self.cameras, cameras, self.features, items)
-        return self.method.similarities(items, cameras)
+def _method(query: Array, cameras: Any, gallery_cameras: Any, settings: HHCRSettings) -> Any:
+    """The method that the settings select, ready with the checked queries."""
+    if (cameras is None) != (gallery_cameras is None):
+        given = "gallery_cameras" if cameras is None else "query_cameras"
+        raise ValueError(f"give both query_cameras and gallery_cameras or neither; got {given}")
+    if settings.published and cameras is not None:
+        raise ValueError(
+            "the paper's method, which published=True or any k selects, cannot use cameras; "
+            "leave out the cameras, or else those options"
+        )
+    rows = unit_rows("query", query)
+    return Published(rows, settings) if settings.published else Adaptive(rows, cameras, settings)

@@ -110,7 +110,7 @@ class PreparedGallery:
     def distances(self, query: Array) -> Any:
         """``(Q, G)`` float32 distances for ``(Q, D)`` queries, of the same kind as ``query``."""
         queries = matching_rows("query", query, "the gallery", self._features)
-        check_result_fits(len(queries), len(self), queries.device)
+        check_result_fits(queries, len(self))
         return same_kind(as_distances(self._tiles(queries), queries, self._features), query)
 
     def topk(self, query: Array, k: int) -> TopK:

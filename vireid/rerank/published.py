@@ -22,18 +22,18 @@ class Published:
     """The queries, searched once for any number of galleries."""
 
     def __init__(self, query: Tensor, settings: HHCRSettings) -> None:
-        self.X_q, self.settings = query, settings
+        self.query, self.settings = query, settings
         self.depth = max(getattr(settings, name) or 2 * MOST for name in KS)
 
     @cached_property
     def lists(self) -> Lists:
-        return search_within(self.X_q, self.depth)
+        return search_within(self.query, self.depth)
 
-    def similarities(self, X_g: Tensor) -> tuple[Iterator[Tile], HHCRSettings]:
+    def similarities(self, X_g: Tensor, _: None) -> tuple[Iterator[Tile], HHCRSettings]:
         """Eq. 19, and the settings with every k and λ filled in."""
         own_q, own_g = self.lists, search_within(X_g, self.depth)
-        pool_q, pool_g = pool_lists(self.X_q, X_g, own_q, own_g, self.depth)
-        s, N = choose_k(pool_q, pool_g, self.settings), len(self.X_q) + len(X_g)
+        pool_q, pool_g = pool_lists(self.query, X_g, own_q, own_g, self.depth)
+        s, N = choose_k(pool_q, pool_g, self.settings), len(self.query) + len(X_g)
 
         # Heterogeneous consistency, over the pool (Eq. 3–8).
         A = Sparse.stack([_links(pool_q, s.k1, N), _links(pool_g, s.k4, N)])
@@ -42,7 +42,7 @@ class Published:
         H_g = (_similarities(pool_g, s.k5, N) @ W).with_unit_lengths()
 
         # Homogeneous consistency, within each set (Eq. 9–18).
-        X_q = self.X_q
+        X_q = self.query
         if s.homogeneous:
             H_q, X_q = _filtered(H_q, X_q.clone(), own_q, s.k2, s.k3)
             H_g, X_g = _filtered(H_g, X_g, own_g, s.k5, s.k6)

@@ -153,7 +153,7 @@ def _jaccard(
             tile.values.div_(2 - tile.values).sub_(1).lerp_(plain.pow_(power).neg_(), lam)
             yield tile
 
-    return as_distances(similarities(), queries, items, origin=0)
+    return as_distances(similarities(), queries, items, origin=0).clamp_min_(0)
 
 
 def _reciprocal(lists: Tensor) -> Tensor:

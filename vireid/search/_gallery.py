@@ -124,8 +124,8 @@ class Gallery:
         Args:
             people: Pictures like the queries to come, in each modality that will search. Each plays
                 a stranger, with its own identity taken out of the gallery, so enrolled people serve
-                too, if they are named. Those whom the model trained on are left out. The rate is
-                only as exact as their number allows; see :doc:`/gallery`.
+                too. They and the gallery need names. Those whom the model trained on are left out,
+                and at least 1 / ``false_accept_rate`` people must remain; see :doc:`/gallery`.
             false_accept_rate: A fraction between 0 and 1.
 
         Returns:
@@ -140,6 +140,8 @@ class Gallery:
                 "calibrating needs a gallery, and people whom the model did not train on; "
                 f"got {len(self)} items and {len(people)} such pictures"
             )
+        if people.identities is None or self._items["identities"] is None:
+            raise ValueError("people and the gallery need names, to tell who is a stranger to it")
         kinds, found = kinds_of(people.modalities, len(people)), {}
         for kind in np.unique(kinds).tolist():
             own = people[kinds == kind]
@@ -346,8 +348,6 @@ class Gallery:
 
     def _true_accept_rate(self, people: FeatureSet) -> float | None:
         held = self._items["identities"]
-        if people.identities is None or held is None:
-            return None
         is_enrolled = np.isin(people.identities, held[~self._items["unnamed"]])
         # A picture that is itself in the gallery would only find itself.
         hashes = hashes_of(own_unit_rows("people", people.features, may_take=True))

@@ -214,16 +214,9 @@ class Items:
 def own_unit_rows(name: str, features: Any, may_take: bool) -> Tensor:
     """``features`` as unit rows that nothing else holds. Rows of unit length keep their bits."""
     matrix = as_matrix(name, features)
-    if matrix.dtype != torch.float32:
-        return unit_rows(name, matrix)
-    lengths = torch.linalg.vector_norm(matrix, dim=1, keepdim=True)
-    if not torch.equal(lengths, lengths.clamp(1e-15, 1e15)):
-        return unit_rows(name, matrix)
-    is_unit = (lengths - 1).abs() < 1e-6
-    if may_take and is_unit.all():
-        return matrix
-    out = empty(len(matrix), matrix.shape[1], matrix.device)
-    return torch.div(matrix, lengths.masked_fill_(is_unit, 1), out=out)
+    if matrix.dtype == torch.float32 and ((matrix.norm(dim=1) - 1).abs() < 1e-6).all():
+        return matrix if may_take else matrix.clone()
+    return unit_rows(name, matrix)
 
 
 def hashes_of(features: Tensor) -> np.ndarray:

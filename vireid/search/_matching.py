@@ -1,5 +1,6 @@
 """From queries to each one's best items, and the cosines below which they count as no match."""
 
+import math
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -145,7 +146,7 @@ def kinds_of(modalities: np.ndarray | None, length: int) -> np.ndarray:
 
 
 def calibrate(
-    items: Items, queries: Tensor, identities: np.ndarray | None, rate: float
+    items: Items, queries: Tensor, identities: np.ndarray, rate: float
 ) -> tuple[dict[str, float], float]:
     """Thresholds that let in ``rate`` of the queries as strangers, and the share that they do.
 
@@ -161,6 +162,10 @@ def calibrate(
             f"{itself} of these pictures are in the gallery under no name or another, so they are "
             "no strangers to it: name them in both, or calibrate with other people"
         )
+    if (count := len(np.unique(identities))) * rate < 1 - 1e-9:  # A person's pictures err alike.
+        raise ValueError(
+            f"false_accept_rate={rate} takes {math.ceil(1 / rate)} people, got {count}"
+        )
     allowed = false_accepts_allowed(rate, len(best))
     ranked, order = best.sort(dim=0, descending=True)
     # A stranger gets in once the thresholds pass their best rank in any modality.
@@ -172,21 +177,19 @@ def calibrate(
 
 
 def _best_wrong(
-    items: Items, queries: Tensor, identities: np.ndarray | None, groups: list[np.ndarray]
+    items: Items, queries: Tensor, identities: np.ndarray, groups: list[np.ndarray]
 ) -> Tensor:
     """(queries, groups): each query's best cosine with another person in each group of items."""
-    device, ids = queries.device, None
-    if identities is not None and items["identities"] is not None:
-        shape = (len(queries), len(items))
-        own, theirs = shared_codes("identities", identities, items["identities"], shape)
-        theirs = np.where(items["unnamed"], -1, theirs)
-        ids = [torch.from_numpy(codes).to(device) for codes in (own, theirs)]
+    device, shape = queries.device, (len(queries), len(items))
+    own, theirs = shared_codes("identities", identities, items["identities"], shape)
+    ids = [
+        torch.from_numpy(one).to(device) for one in (own, np.where(items["unnamed"], -1, theirs))
+    ]
     members = [torch.from_numpy(group).to(device) for group in groups]
     best = queries.new_full((len(groups), len(queries)), -torch.inf)
     for rows in row_blocks(len(items), len(queries)):
         cosines = dot(items.features[rows], queries)
-        if ids is not None:
-            cosines.masked_fill_(ids[1][rows, None] == ids[0], -torch.inf)
+        cosines.masked_fill_(ids[1][rows, None] == ids[0], -torch.inf)
         for row, member in zip(best, members, strict=True):
             if len(part := cosines[member[rows]]):
                 torch.maximum(row, part.amax(0), out=row)

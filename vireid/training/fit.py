@@ -6,20 +6,20 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.backends import cudnn
 
 from vireid._utils import check_choice, check_type, require, track
-from vireid._utils.distributed import World, join_world
+from vireid._utils.distributed import default_device, join_world
 from vireid._utils.files import StrPath
 from vireid.data import Dataset, IdentitySampler, Loader, augment_batch
 from vireid.evaluation import Report, save_reports
-from vireid.models import ReIDModel
 from vireid.models.backbones.resnet import StreamTaps
 from vireid.training.recipe import RECIPES, Recipe
 from vireid.training.run import Run
@@ -27,7 +27,6 @@ from vireid.training.settings import Builder
 from vireid.training.start import FREE_ON_RESUME, start_run
 from vireid.training.trainer import Trainer, needs_low_rate, rate_factor, worth_compiling
 
-FIELDS = list(vars(Recipe()))
 OPTIONS = ["ablation", "wrt", "split", "test_fraction", "val_fraction", "value_range", "frames"]
 STEPS_PER_CHECK = 50
 log = logging.getLogger("vireid").warning
@@ -72,7 +71,7 @@ def fit(
     from vireid.scoring import score_model
 
     for name in choices:
-        check_choice("each keyword", name, [*FIELDS, *OPTIONS, *FREE_ON_RESUME])
+        check_choice("each keyword", name, [*vars(Recipe()), *OPTIONS, *FREE_ON_RESUME])
     if recipe is not None:
         check_type("recipe", recipe, Recipe)
         usual = vars(RECIPES.get(recipe.model, recipe))
@@ -84,7 +83,11 @@ def fit(
             own = {k: choices.get(k) for k, v in run.settings.recipe.items() if "<own>" in str(v)}
             if absent := [name for name, function in own.items() if function is None]:
                 raise ValueError(f"the run has its own {absent[0]}: pass that to fit again")
-            _train(run, own, given, data, world, after_step)
+            gpus = [world.device] if world.device.type == "cuda" else []
+            with torch.random.fork_rng(gpus), ExitStack() as undo:
+                undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+                cudnn.benchmark = True
+                _train(run, own, given, data, after_step)
         if world.size > 1:
             torch.distributed.barrier()  # Until the last checkpoint is written.
         reports = score_model(load_embedder(run.folder, builder), data) if data.test else []
@@ -107,104 +110,78 @@ def _defaults(chosen: dict[str, Any]) -> dict[str, Any]:
     return _as_json({"dataset": "synthetic"} | paper | video)
 
 
-def _optimizer(model: ReIDModel, recipe: Recipe) -> dict[str, Any]:
-    """The keywords by which a :class:`Trainer` gets the recipe's optimiser."""
-    if callable(recipe.optimizer):
-        return {"optimizer": recipe.optimizer}
-    check_choice("optimizer", recipe.optimizer, ("adam", "sgd"))
-    head_rate = recipe.head_factor * recipe.rate
-    if recipe.optimizer == "adam":
-        return {"rate": recipe.rate, "classifier_rate": head_rate}
-    body = [weight for name, weight in model.named_parameters() if not name.startswith("heads.")]
-    heads = {"params": list(model.heads.parameters()), "lr": head_rate}
-    sgd: Any = partial(
-        torch.optim.SGD, lr=recipe.rate, momentum=0.9, weight_decay=5e-4, nesterov=True
-    )
-    known = set(model.parameters())  # Any others belong to the extra losses.
-    return {
-        "optimizer": lambda ws: sgd([{"params": body + [w for w in ws if w not in known]}, heads])
-    }
+def _trainer(run: Run, own: dict[str, Any], given: dict[str, Any], steps: int) -> Trainer:
+    """A new or restored model and its optimiser, with ``steps`` to go."""
+    stored = run.settings.recipe
+    model = run.build(None if run.is_saved else stored["weights"])
+    if not run.is_saved and not isinstance(getattr(model, "taps", None), StreamTaps):
+        stored["warms_by_steps"] = True
+        if stored["optimizer"] == "adam" and given.get("rate") is None and needs_low_rate(model):
+            stored.update(rate=3e-5, head_factor=given.get("head_factor") or 100)
+    told, rate, head_rate = stored | own, stored["rate"], stored["head_factor"] * stored["rate"]
+
+    def sgd(weights: list[Any]) -> torch.optim.SGD:
+        heads = dict.fromkeys(model.heads.parameters())
+        body = [weight for weight in weights if weight not in heads]
+        groups: Any = [{"params": body}, {"params": list(heads), "lr": head_rate}]
+        return torch.optim.SGD(groups, rate, momentum=0.9, weight_decay=5e-4, nesterov=True)
+
+    named: Any = {"adam": {"rate": rate, "classifier_rate": head_rate}, "sgd": {"optimizer": sgd}}
+    check_choice("optimizer", stored["optimizer"], [*named, "<own>"])
+    options = named.get(stored["optimizer"], {"optimizer": told["optimizer"]})
+    options |= {name: told.get(name) for name in ("extra_losses", "ema", "precision", "compile")}
+    if options["compile"] is None:
+        options["compile"] = worth_compiling(default_device(), steps)
+    return Trainer(model, label_smoothing=told["label_smoothing"], **options)
 
 
-def _train(run: Run, own: Any, given: Any, dataset: Dataset, world: World, after_step: Any) -> None:
+def _train(run: Run, own: Any, given: Any, dataset: Dataset, after_step: Any) -> None:
     from vireid.scoring import validate
 
-    told = run.settings.recipe | own
-    recipe, leads = Recipe(**{name: told[name] for name in told.keys() & FIELDS}), world.rank == 0
-    drawing: Any = {"steps": recipe.steps_per_epoch, "replacement": recipe.replacement}
-    batch_size = recipe.identities, recipe.instances
-    sampler = IdentitySampler(dataset.train, *batch_size, seed=recipe.seed, **drawing)
-    augment: Any = recipe.augmentation
-    augment = augment if callable(augment) else partial(augment_batch, recipe=augment)
-    with ExitStack() as stack:
-        stack.enter_context(
-            torch.random.fork_rng([world.device] if world.device.index is not None else [])
-        )
-        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
-        torch.backends.cudnn.benchmark = True
-        torch.manual_seed(recipe.seed)
-        model = run.build(None if run.is_saved else recipe.weights)
-        if not run.is_saved and not isinstance(getattr(model, "taps", None), StreamTaps):
-            run.settings.recipe["warms_by_steps"] = True
-            if recipe.optimizer == "adam" and given.get("rate") is None and needs_low_rate(model):
-                gentle = {"rate": 3e-5, "head_factor": given.get("head_factor") or 100}
-                run.settings.recipe.update(gentle)
-                recipe = replace(recipe, **gentle)
-        cache = None if told.get("cache_gb") is None else int(told["cache_gb"] * 1e9 / world.size)
-        how: Any = {"shapes": "shape" in model.heads, "cache_bytes": cache, "device": world.device}
-        loader = Loader(dataset.train, **run.settings.preprocessing, **how)
-        if (compiles := told.get("compile")) is None:
-            steps = len(sampler) * (recipe.epochs - run.epoch)
-            compiles = worth_compiling(world.device, steps)
-        extras = {name: told.get(name) for name in ("extra_losses", "ema", "precision")}
-        extras |= _optimizer(model, recipe)
-        trainer = Trainer(model, label_smoothing=recipe.label_smoothing, compile=compiles, **extras)
-        if run.is_saved:
-            run.restore(trainer)
-        elif leads:
-            run.save(trainer, epoch=0)
-        board = None
-        if leads and find_spec("tensorboard"):
-            writer = require("torch.utils.tensorboard", "examples").SummaryWriter
-            board = stack.enter_context(
-                writer(run.folder / "tensorboard", purge_step=run.epoch + 1)
-            )
+    recipe, (rank, size, device) = SimpleNamespace(**run.settings.recipe), join_world()
+    steps = vars(recipe).get("steps_per_epoch")
+    drawing = {"steps": steps, "replacement": recipe.replacement, "seed": recipe.seed}
+    sampler = IdentitySampler(dataset.train, recipe.identities, recipe.instances, **drawing)
+    augment = own.get("augmentation", partial(augment_batch, recipe=recipe.augmentation))
+    torch.manual_seed(recipe.seed)
+    trainer = _trainer(run, own, given, len(sampler) * (recipe.epochs - run.epoch))
+    cache = None if (limit := vars(recipe).get("cache_gb")) is None else int(limit * 1e9 / size)
+    how: Any = {"shapes": "shape" in trainer.model.heads, "cache_bytes": cache, "device": device}
+    loader = Loader(dataset.train, **run.settings.preprocessing, **how)
+    if run.is_saved:
+        run.restore(trainer)
+    elif rank == 0:
+        run.save(trainer, epoch=0)
 
-        for epoch in range(run.epoch, recipe.epochs):
-            # An epoch's randomness comes from its number, so a resumed run repeats it exactly.
-            seed = int(
-                np.random.SeedSequence([recipe.seed, epoch, world.rank]).generate_state(1)[0]
-            )
-            torch.manual_seed(seed)
-            trainer.scale_rates(rate_factor(epoch, recipe.warmup, recipe.milestones))
-            batches, label = sampler.epoch(epoch), f"Epoch {epoch + 1}/{recipe.epochs}"
-            figures: dict[str, float] = defaultdict(float)
-            show = None if leads and sys.stderr.isatty() else False
-            for step, batch in enumerate(
-                track(loader.batches(batches, seed), label, len(batches), show)
-            ):
-                if epoch < recipe.warmup and run.settings.recipe.get("warms_by_steps"):
-                    trainer.scale_rates((epoch + (step + 1) / len(batches)) / recipe.warmup)
-                images, shapes, infrared, labels = augment(batch)
-                trainer.step(images, infrared, labels, shapes)
-                if after_step:
-                    after_step(trainer, epoch, step)
-                if (steps := step % STEPS_PER_CHECK + 1) == STEPS_PER_CHECK or step + 1 == len(
-                    batches
-                ):
-                    for name, mean in trainer.summary().items():
-                        figures[f"loss/{name}"] += mean * steps / len(batches)
-            line = f"{label}: loss {sum(figures.values()):.2f}"
-            figures["rate"] = trainer.optimizer.param_groups[0]["lr"]
-            if dataset.val:
-                figures["validation/mAP"] = validate(
-                    trainer.scored, dataset, run.settings
-                ).plain.mean_ap
-                line += f", validation mAP {100 * figures['validation/mAP']:.1f}"
-            if board:
+    for epoch in range(run.epoch, recipe.epochs):
+        # An epoch's randomness comes from its number, so a resumed run repeats it exactly.
+        seed = int(np.random.SeedSequence([recipe.seed, epoch, rank]).generate_state(1)[0])
+        torch.manual_seed(seed)
+        trainer.scale_rates(rate_factor(epoch, recipe.warmup, recipe.milestones))
+        rows, label = sampler.epoch(epoch), f"Epoch {epoch + 1}/{recipe.epochs}"
+        figures: dict[str, float] = defaultdict(float)
+        show = None if rank == 0 and sys.stderr.isatty() else False
+        for step, batch in enumerate(track(loader.batches(rows, seed), label, len(rows), show)):
+            if epoch < recipe.warmup and run.settings.recipe.get("warms_by_steps"):
+                trainer.scale_rates((epoch + (step + 1) / len(rows)) / recipe.warmup)
+            images, shapes, infrared, labels = augment(batch)
+            trainer.step(images, infrared, labels, shapes)
+            if after_step:
+                after_step(trainer, epoch, step)
+            if (steps := step % STEPS_PER_CHECK + 1) == STEPS_PER_CHECK or step + 1 == len(rows):
+                for name, mean in trainer.summary().items():
+                    figures[f"loss/{name}"] += mean * steps / len(rows)
+        line = f"{label}: loss {sum(figures.values()):.2f}"
+        figures["rate"] = trainer.optimizer.param_groups[0]["lr"]
+        if dataset.val:
+            scores = validate(trainer.scored, dataset, run.settings).plain
+            figures["validation/mAP"] = scores.mean_ap
+            line += f", validation mAP {100 * scores.mean_ap:.1f}"
+        if rank == 0:
+            run.save(trainer, epoch + 1, figures.get("validation/mAP"))
+            log(line)
+        if rank == 0 and find_spec("tensorboard"):
+            writer = require("torch.utils.tensorboard", "examples").SummaryWriter
+            with writer(run.folder / "tensorboard") as board:
                 for name, value in figures.items():
                     board.add_scalar(name, value, epoch + 1)
-                board.flush()
-            if leads:
-                run.save(trainer, epoch + 1, figures.get("validation/mAP"))
-                log(line)

@@ -27,10 +27,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model = model
         self.half_type: torch.dtype | None = None
-        resting = (layer for layer in model.modules() if not layer.training)
-        self.frozen = [
-            one for one in resting if {w.requires_grad for w in one.parameters()} == {False}
-        ]
+        self.resting = [one for one in model.modules() if not one.training and [*one.parameters()]]
         self.weights = {name: float(weight) for name, weight in (weights or {}).items()}
         if wrong := [name for name, weight in self.weights.items() if not math.isfinite(weight)]:
             raise ValueError(f"loss_weights must be finite, got {self.weights[wrong[0]]}")
@@ -48,7 +45,7 @@ class Objective(nn.Module):
 
     def start_training(self) -> None:
         self.train()
-        for layer in self.frozen:
+        for layer in self.resting:  # Those that were given in evaluation mode stay so while frozen.
             layer.train(any(weight.requires_grad for weight in layer.parameters()))
 
     def forward(

@@ -72,8 +72,8 @@ def load_image(
         image = Image.fromarray(np.ascontiguousarray(_levels(name, image, value_range)))
     elif image.mode not in ("RGB", "L"):
         image = image.convert("RGBA").convert("RGB")  # By way of RGBA, palettes do not warn.
-    elif size is not None and image.mode == "RGB" and _is_grey(image):
-        image = image.getchannel(0)  # As infrared pictures are. One channel resizes faster.
+    elif size is not None and image.mode == "RGB" and (rgb := image.split()).count(rgb[0]) == 3:
+        image = rgb[0]  # As infrared pictures are. One channel resizes faster.
     image = resize(image, size, resample)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
 
@@ -196,8 +196,3 @@ def _levels(name: object, values: np.ndarray, value_range: Range | None) -> np.n
     else:
         low, high = scene_range(values)
     return np.nan_to_num((values.clip(low, high) - low) * (255 / (high - low))).round().astype("u1")
-
-
-def _is_grey(image: Image.Image) -> bool:
-    red, green, blue = image.split()
-    return red == green == blue

@@ -5,11 +5,10 @@ edges in its factors, however noisy the graph is.
 """
 
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -20,11 +19,6 @@ from vireid._utils.precision import full_float32
 
 # One term of a sparse product, which must be sorted, costs about this many dense multiply-adds.
 SPARSE_TERM_COST = 300
-
-
-def _narrowed(indices: Tensor, bound: int) -> Tensor:
-    """In 32 bits if they fit, since a radix sort then makes half the passes."""
-    return indices.int() if bound < 2**31 else indices
 
 
 def pattern(pairs: "Sparse") -> Tensor:
@@ -40,36 +34,41 @@ def pair_dots(pairs: Tensor, rows: Tensor) -> Tensor:
         return torch.sparse.sampled_addmm(pairs, rows, rows.T).values()
 
 
-class Matrix(ABC):
-    """What the re-rankers need of a graph."""
+class Matrix:
+    """The sum or the product of two graphs, left unevaluated."""
 
-    shape: tuple[int, int]
-    device: torch.device
-
-    @property
-    @abstractmethod
-    def T(self) -> "Matrix": ...
-
-    @abstractmethod
-    def __getitem__(self, rows: slice) -> "Matrix": ...
-
-    @abstractmethod
-    def scaled(self, factors: Tensor) -> Self:
-        """Each row times its factor."""
-
-    @abstractmethod
-    def apply(self, dense: Tensor) -> Tensor:
-        """The product with a dense matrix."""
-
-    @abstractmethod
-    def dense_columns(self, span: slice) -> Tensor:
-        """Some columns, as a new dense matrix."""
+    def __init__(self, left: "Matrix", right: "Matrix", is_sum: bool = False) -> None:
+        self.left, self.right, self.is_sum = left, right, is_sum
+        self.shape: tuple[int, int] = left.shape[0], right.shape[1]
+        self.device: torch.device = left.device
 
     def __matmul__(self, other: "Matrix") -> "Matrix":
-        return Product(self, other)
+        return Matrix(self, other)
 
     def __add__(self, other: "Matrix") -> "Matrix":
-        return Sum(self, other)
+        return Matrix(self, other, is_sum=True)
+
+    def __getitem__(self, rows: slice) -> "Matrix":
+        return Matrix(self.left[rows], self.right[rows] if self.is_sum else self.right, self.is_sum)
+
+    @cached_property
+    def T(self) -> "Matrix":
+        return Matrix(self.right.T, self.left.T, self.is_sum)
+
+    def scaled(self, factors: Tensor) -> Any:
+        """Each row times its factor."""
+        right = self.right.scaled(factors) if self.is_sum else self.right
+        return Matrix(self.left.scaled(factors), right, self.is_sum)
+
+    def apply(self, dense: Tensor) -> Tensor:
+        """The product with a dense matrix."""
+        right = self.right.apply(dense)
+        return right.add_(self.left.apply(dense)) if self.is_sum else self.left.apply(right)
+
+    def dense_columns(self, span: slice) -> Tensor:
+        """Some columns, as a new dense matrix."""
+        right = self.right.dense_columns(span)
+        return right.add_(self.left.dense_columns(span)) if self.is_sum else self.left.apply(right)
 
     def squared_lengths(self) -> Tensor:
         height, width = self.shape
@@ -110,7 +109,8 @@ class Sparse(Matrix):
     ) -> "Sparse":
         """Entries in any order; repeated ones add up."""
         height, width = shape
-        keys, places = _narrowed(rows * width + columns, height * width).unique(return_inverse=True)
+        kind = torch.int32 if height * width < 2**31 else torch.int64  # Short keys sort faster.
+        keys, places = (rows * width + columns).to(kind).unique(return_inverse=True)
         keys = keys.long()
         sums = values.new_zeros(len(keys)).index_add_(0, places, values)
         offsets = torch.searchsorted(keys, torch.arange(height + 1, device=keys.device) * width)
@@ -130,7 +130,7 @@ class Sparse(Matrix):
 
     @cached_property
     def T(self) -> "Sparse":
-        columns, order = _narrowed(self.columns, self.width).sort(stable=True)
+        columns, order = self.columns.int().sort(stable=True)
         starts = torch.arange(self.width + 1, device=self.device)
         offsets = torch.searchsorted(columns.long(), starts)
         return Sparse(offsets, self.rows[order], self.values[order], self.shape[0])
@@ -174,23 +174,23 @@ class Sparse(Matrix):
 
     def __add__(self, other: Matrix) -> Matrix:
         if not isinstance(other, Sparse):
-            return Sum(self, other)
+            return Matrix(self, other, is_sum=True)
         pairs = (self.rows, other.rows), (self.columns, other.columns), (self.values, other.values)
         rows, columns, values = map(torch.cat, pairs)
         return Sparse.from_entries(rows, columns, values, self.shape)
 
     def __matmul__(self, other: Matrix) -> Matrix:
         if not isinstance(other, Sparse):
-            return Product(self, other)
+            return Matrix(self, other)
         terms = int(other.offsets.diff()[self.columns].sum())
         if terms * SPARSE_TERM_COST > len(self.columns) * other.width:
-            return Product(self, other)
+            return Matrix(self, other)
         parts, room = [], block_size(self.device)
         for part in self.product_rows(other):
             parts.append(part)
             room -= len(part.columns)
             if room < 0:
-                return Product(self, other)
+                return Matrix(self, other)
         return Sparse.stack(parts)
 
     def product_rows(self, other: "Sparse") -> Iterator["Sparse"]:
@@ -215,47 +215,3 @@ class Sparse(Matrix):
         theirs = (starts + counts - counts.cumsum(0))[mine]
         theirs += torch.arange(len(mine), device=self.device)
         return self.rows[mine], other.columns[theirs], self.values[mine], other.values[theirs]
-
-
-class Pair(Matrix):
-    """Two matrices whose product or sum is left unevaluated."""
-
-    def __init__(self, left: Matrix, right: Matrix) -> None:
-        self.left, self.right = left, right
-        self.shape, self.device = (left.shape[0], right.shape[1]), left.device
-
-
-class Product(Pair):
-    @property
-    def T(self) -> Matrix:
-        return Product(self.right.T, self.left.T)
-
-    def __getitem__(self, rows: slice) -> Matrix:
-        return Product(self.left[rows], self.right)
-
-    def scaled(self, factors: Tensor) -> "Product":
-        return Product(self.left.scaled(factors), self.right)
-
-    def apply(self, dense: Tensor) -> Tensor:
-        return self.left.apply(self.right.apply(dense))
-
-    def dense_columns(self, span: slice) -> Tensor:
-        return self.left.apply(self.right.dense_columns(span))
-
-
-class Sum(Pair):
-    @property
-    def T(self) -> Matrix:
-        return Sum(self.left.T, self.right.T)
-
-    def __getitem__(self, rows: slice) -> Matrix:
-        return Sum(self.left[rows], self.right[rows])
-
-    def scaled(self, factors: Tensor) -> "Sum":
-        return Sum(self.left.scaled(factors), self.right.scaled(factors))
-
-    def apply(self, dense: Tensor) -> Tensor:
-        return self.left.apply(dense).add_(self.right.apply(dense))
-
-    def dense_columns(self, span: slice) -> Tensor:
-        return self.left.dense_columns(span).add_(self.right.dense_columns(span))
