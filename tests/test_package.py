@@ -46,7 +46,7 @@ PUBLIC = {
     "export": "export_onnx export_safetensors",
     "features": "FeatureSet load_features",
     "losses": """
-        TripletLoss WRTLoss sfp_feature_loss sfp_gated_loss sfp_prototype_loss triplet_loss
+        TripletLoss WRTLoss sfp_feature_loss sfp_prototype_loss triplet_loss
         wrt_loss HeteroCentreTripletLoss hetero_centre_triplet_loss
     """,
     "metrics": "OperatingPoint Scores choose_threshold evaluate",

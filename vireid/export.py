@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vireid._utils import require
+from vireid._utils import StrPath, require
 from vireid._utils.arrays import DEVIATION, MEAN
-from vireid._utils.files import StrPath, atomic_write
+from vireid._utils.files import atomic_write
 from vireid.embedding import Embedder, normalisation_of
+from vireid.models.model import unit
 from vireid.training.migrations import FORMAT_VERSION
 from vireid.training.stored import sample_of
 
@@ -126,11 +127,4 @@ class _FromPixels(nn.Module):
         pixels = (images.float() / 255 - torch.tensor(MEAN)) / torch.tensor(DEVIATION)
         normalized = pixels.permute(0, 3, 1, 2).contiguous()
         views = [normalized, normalized.flip(-1)] if self.flip else [normalized]
-        results = [self.model(view, infrared) for view in views]
-        joined = [torch.cat([_unit(r[p].normalized) for p in self.model.parts], 1) for r in results]
-        return _unit(torch.stack(joined).sum(0))
-
-
-def _unit(rows: Tensor) -> Tensor:
-    """onnxruntime's quantiser cannot infer shapes through the operator of ``F.normalize``."""
-    return rows * rows.square().sum(1, keepdim=True).clamp_min(1e-24).rsqrt()
+        return unit(torch.stack([self.model.embed(view, infrared) for view in views]).sum(0))

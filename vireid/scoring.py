@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vireid._utils import check_type
+from vireid._utils import StrPath, check_type
 from vireid._utils.benchmarks import look_up
 from vireid._utils.distributed import current_world
-from vireid._utils.files import StrPath
 from vireid.data import Dataset, MissingFilesError, read_dataset
 from vireid.data.datasets.records import labels_of, resplit
 from vireid.embedding import Embedder, load_embedder

@@ -78,7 +78,7 @@ def test_a_generator_repeats_and_spares_global_state_and_inputs():
 def test_bad_input_is_named():
     with pytest.raises(TypeError, match="images must be a uint8"):
         augment(torch.rand(2, 3, 8, 8))
-    with pytest.raises(ValueError, match=r"shapes must be \(2, 1, 8, 8\)"):
+    with pytest.raises(ValueError, match=r"shapes must have shape \(2, 1, 8, 8\)"):
         augment(pixels(2, 3, 8, 8), pixels(2, 1, 4, 8))
     with pytest.raises(ValueError, match="use augment_batch"):
         augment(pixels(2, 3, 8, 8), recipe="caj")

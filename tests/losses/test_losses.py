@@ -10,7 +10,6 @@ from vireid.losses import (
     WRTLoss,
     hetero_centre_triplet_loss,
     sfp_feature_loss,
-    sfp_gated_loss,
     sfp_prototype_loss,
     triplet_loss,
     wrt_loss,
@@ -166,20 +165,6 @@ def test_sfp_terms_equal_plain_loops_and_spare_the_teacher():
     assert [term.item() for term in terms] == pytest.approx([mean([*distances]), mean(entropies)])
     sum(terms).backward()
     assert student.grad.any() and teacher.grad is None and prototypes.grad is None
-
-
-def test_the_gated_pull_equals_a_plain_loop_at_any_scale_and_spares_the_teacher():
-    student, teacher, logits = (torch.randn(4, n, requires_grad=True) for n in (6, 6, 3))
-    expected = 0
-    for s, t, row, label in zip(
-        *(x.tolist() for x in (student, teacher, logits, PAIRS)), strict=True
-    ):
-        cosine = sum(a * b for a, b in zip(s, t, strict=True)) / math.hypot(*s) / math.hypot(*t)
-        expected += math.exp(row[label]) / sum(map(math.exp, row)) * (1 - cosine) / 4
-    loss = sfp_gated_loss(100 * student, teacher / 10, logits, PAIRS)
-    loss.backward()
-    assert loss.item() == pytest.approx(expected, rel=1e-5)
-    assert student.grad.any() and teacher.grad is None and logits.grad is None
 
 
 @pytest.mark.parametrize("loss", METRICS)

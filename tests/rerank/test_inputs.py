@@ -112,7 +112,7 @@ def test_bad_features_are_named(method, gallery, message):
         (rerank.hhcr, {"k1": 2.5}, TypeError, "k1 must be an integer"),
         (rerank.hhcr, {"lam": np.nan}, ValueError, "lam must be between"),
         (rerank.hhcr, {"symmetric": "off"}, ValueError, "symmetric must be one of"),
-        (rerank.hhcr, {"query_cameras": [0] * 56}, ValueError, "got query_cameras only"),
+        (rerank.hhcr, {"query_cameras": [0] * 56}, ValueError, "neither; got query_cameras"),
         (rerank.hhcr, {"query_cameras": [0], "gallery_cameras": [0]}, ValueError, "56 labels"),
         (rerank.hhcr, {"published": "yes"}, ValueError, "published must be one of"),
         (rerank.hhcr, {"k1": 3, "whiten": False}, ValueError, "steps of the default method"),

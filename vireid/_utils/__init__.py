@@ -1,14 +1,15 @@
 """What several packages share. This file checks plain arguments and extras, and loads no torch."""
 
 import importlib
+import os
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from importlib.util import find_spec
-from numbers import Integral
+from numbers import Integral, Real
 from types import ModuleType
-from typing import TypeVar
+from typing import Any
 
-Item = TypeVar("Item")
+StrPath = str | os.PathLike[str]
 
 
 class TrainingError(RuntimeError):
@@ -23,6 +24,14 @@ def check_count(name: str, value: object, minimum: int = 1) -> None:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
 
 
+def check_number(name: str, value: Any, low: float, high: float) -> None:
+    """Require a real number from ``low`` to ``high``."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value}")
+
+
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Require one of ``choices``."""
     if value not in list(choices):
@@ -33,6 +42,12 @@ def check_type(name: str, value: object, kind: type) -> None:
     """Require an instance of ``kind``."""
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
+
+
+def check_shape(name: str, array: Any, expected: object, fits: bool | None = None) -> None:
+    """Require the ``expected`` shape; if that is only a description, ``fits`` gives the verdict."""
+    if not (array.shape == expected if fits is None else fits):
+        raise ValueError(f"{name} must have shape {expected}, got {tuple(array.shape)}")
 
 
 def some(items: Sequence[object], limit: int = 5) -> str:
@@ -52,7 +67,7 @@ def require(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-def track(items: Iterable[Item], label: str, total: int, show: bool | None) -> Iterable[Item]:
+def track[T](items: Iterable[T], label: str, total: int, show: bool | None) -> Iterable[T]:
     """Wrap ``items`` in a progress bar; with None, only a long job, and only if tqdm is there."""
     if show is None:
         show = total > 1 and find_spec("tqdm") is not None

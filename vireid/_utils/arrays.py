@@ -1,15 +1,15 @@
 """Users' arrays and tensors: checking them, and giving results back in kind."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from vireid._utils import check_type
+from vireid._utils import check_shape, check_type
 
-Array: TypeAlias = Tensor | ArrayLike
+type Array = Tensor | ArrayLike
 # ImageNet's channel statistics, by which every model's input is normalised.
 MEAN, DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -65,20 +65,15 @@ def check_infrared(infrared: Tensor, batch_size: int) -> None:
     if not isinstance(infrared, Tensor) or infrared.dtype != torch.bool:
         found = infrared.dtype if isinstance(infrared, Tensor) else type(infrared).__name__
         raise TypeError(f"infrared must be a bool tensor, True for infrared images, got {found}")
-    if infrared.shape != (batch_size,):
-        raise ValueError(f"infrared must have shape ({batch_size},), got {tuple(infrared.shape)}")
+    check_shape("infrared", infrared, (batch_size,))
 
 
 def as_map(name: str, features: Tensor, channels: int | None = None) -> Tensor:
     """View (B, N, C) tokens as a (B, C, N, 1) map; a map is returned as it is."""
     check_type(name, features, Tensor)
     maps = features.mT.unsqueeze(-1) if features.ndim == 3 else features
-    if maps.ndim != 4 or channels not in (None, maps.shape[1]):
-        width = channels or "C"
-        raise ValueError(
-            f"{name} must have shape (B, {width}, H, W) or (B, N, {width}), "
-            f"got {tuple(features.shape)}"
-        )
+    width, fits = channels or "C", maps.ndim == 4 and channels in (None, maps.shape[1])
+    check_shape(name, features, f"(B, {width}, H, W) or (B, N, {width})", fits)
     return maps
 
 

@@ -15,7 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-StrPath = str | os.PathLike[str]
+from vireid._utils import StrPath
+
 ACCESS_LIST = "system.posix_acl_access"
 SEPARATORS = " \t\N{NO-BREAK SPACE},;\"'"
 WHOLE = re.compile(r"\+?\d{1,15}(\.\d*)?([eE]\+?0*\d)?")  # NumPy and MATLAB write 6 as 6.00e+00.

@@ -80,11 +80,9 @@ def as_sysu_cameras(name: str, cameras: Any, length: int | None = None) -> np.nd
 
 def check_same_kind(names: str, first: np.ndarray, second: np.ndarray) -> None:
     """Refuse numbers on one side and text on the other, which would never match."""
-    kinds = [
-        {"U": "text", "S": "bytes"}.get(side.dtype.kind, "numbers") for side in (first, second)
-    ]
-    if kinds[0] != kinds[1]:
-        raise TypeError(f"{names} must be labels of one kind, got {kinds[0]} and {kinds[1]}")
+    a, b = ({"U": "text", "S": "bytes"}.get(x.dtype.kind, "numbers") for x in (first, second))
+    if a != b:
+        raise TypeError(f"{names} must be labels of one kind, got {a} and {b}")
 
 
 def shared_codes(

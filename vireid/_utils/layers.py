@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ HOOK_ADVICE = (
     "the original; make it a method of the network's class, or remove it"
 )
 PROBE_IMAGES = 3
-Layers = TypeVar("Layers")
 
 
 def is_stock(network: nn.Module) -> bool:
@@ -30,9 +29,7 @@ def is_stock(network: nn.Module) -> bool:
 
 def is_hooked(*layers: nn.Module) -> bool:
     """Whether any of these has a hook, or a ``forward`` other than its class's."""
-    return any(
-        one._forward_hooks or one._forward_pre_hooks or "forward" in vars(one) for one in layers
-    )
+    return any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in layers)
 
 
 class Watching(TorchFunctionMode):
@@ -58,7 +55,7 @@ def own_weights_only(copied: nn.Module) -> Watching:
     return Watching(check)
 
 
-def copy_of(layers: Layers, memo: dict[int, Any] | None = None) -> Layers:
+def copy_of[Layers](layers: Layers, memo: dict[int, Any] | None = None) -> Layers:
     """A deep copy, even of layers that kept a result of training, such as a pruned weight."""
     with _CopyingResults():
         return copy.deepcopy(layers, memo)

@@ -2,15 +2,16 @@
 
 import math
 import re
+import struct
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from vireid._utils import StrPath, some
 from vireid._utils.arrays import as_matrix
 from vireid._utils.benchmarks import SYSU_INFRARED_CAMERAS
-from vireid._utils.files import StrPath
 from vireid._utils.labels import as_labels, check_same_kind
 from vireid._utils.memory import check_fits
 
@@ -22,7 +23,13 @@ JUNK = -1
 def is_matlab(path: StrPath) -> bool:
     """Whether a file starts as MATLAB's do, whatever its name."""
     with Path(path).open("rb") as file:
-        return file.read(6) == b"MATLAB"
+        head = file.read(128)
+    if head.startswith(b"PK") or len(head) < 20:
+        return False
+    # Version 4 has no signature: it starts with a type code, two sizes and a complex flag.
+    headers = (struct.unpack_from(f"{order}4I", head) for order in "<>")
+    is_v4 = any(code < 5000 and is_complex < 2 for code, _, _, is_complex in headers)
+    return is_v4 or head.startswith(b"MATLAB") or head[124:] in (b"\0\1IM", b"\1\0MI")
 
 
 def read_mat(path: StrPath, *required: str) -> Variables:
@@ -53,9 +60,7 @@ def read_mat_features(path: StrPath) -> dict[str, Any]:
 
 def _require(path: StrPath, variables: Variables, required: Iterable[str]) -> None:
     if missing := [name for name in required if name not in variables]:
-        raise ValueError(
-            f"{path} lacks {', '.join(missing)}; it holds {', '.join(variables) or 'nothing'}"
-        )
+        raise ValueError(f"{path} lacks {some(missing)}; it holds {some([*variables], 20)}")
 
 
 def _query_and_gallery(path: StrPath, variables: Variables) -> dict[str, Any]:

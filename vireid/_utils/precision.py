@@ -77,9 +77,6 @@ def dot(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
 
 def cosines(query: Tensor, gallery: Tensor) -> Tensor:
     """The (Q, G) similarities of unit rows."""
-    if query.shape[1] != gallery.shape[1]:
-        raise ValueError(
-            f"query and gallery features must be equally wide, "
-            f"got {query.shape[1]} and {gallery.shape[1]}"
-        )
+    if (width := gallery.shape[1]) != query.shape[1]:
+        raise ValueError(f"features must be equally wide, got {query.shape[1]} and {width}")
     return dot(query, gallery)

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vireid._utils import StrPath
 from vireid._utils.benchmarks import REGDB_SPLITS
-from vireid._utils.files import StrPath, check_version, write_json
+from vireid._utils.files import check_version, write_json
 from vireid.metrics import Scores
 
 PROTOCOL = (

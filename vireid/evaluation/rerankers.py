@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vireid._utils import check_choice
+from vireid._utils import check_choice, check_shape
 from vireid._utils.arrays import as_matrix
 from vireid.rerank import RERANKERS, HHCRSettings, hhcr, hhcr_trials
 
@@ -74,8 +74,7 @@ class Reranker:
             # A callable that works in place must not spoil what the next one is given.
             result = self._rerank(query.clone(), gallery.clone(), **given(cameras[0], seen_by))
             name, shape = f"the result of {self.settings['name']}", (len(query), len(gallery))
-            if (distances := as_matrix(name, result)).shape != shape:
-                raise ValueError(f"{name} must have shape {shape}, got {tuple(distances.shape)}")
+            check_shape(name, distances := as_matrix(name, result), shape)
             yield distances
 
 

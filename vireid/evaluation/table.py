@@ -11,9 +11,9 @@ from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from vireid._utils import check_choice, check_count
+from vireid._utils import StrPath, check_choice, check_count
 from vireid._utils.benchmarks import look_up
-from vireid._utils.files import StrPath, atomic_write
+from vireid._utils.files import atomic_write
 from vireid.evaluation._typeset import Grid, csv_text, latex, markdown
 from vireid.evaluation.report import (
     COLUMNS,

@@ -5,7 +5,7 @@ scalar with finite gradients for any batch layout. Labels in float32 or a narrow
 refused, since those types round large identities together.
 """
 
-from vireid.losses.sfp import sfp_feature_loss, sfp_gated_loss, sfp_prototype_loss
+from vireid.losses.sfp import sfp_feature_loss, sfp_prototype_loss
 from vireid.losses.triplet import (
     HeteroCentreTripletLoss,
     TripletLoss,
@@ -20,7 +20,6 @@ __all__ = [
     "WRTLoss",
     "hetero_centre_triplet_loss",
     "sfp_feature_loss",
-    "sfp_gated_loss",
     "sfp_prototype_loss",
     "triplet_loss",
     "wrt_loss",

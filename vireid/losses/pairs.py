@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vireid._utils import check_type
+from vireid._utils import check_shape, check_type
 from vireid._utils.precision import autocast_off
 
 
@@ -29,15 +29,13 @@ class Pairs(NamedTuple):
 def full_precision(name: str, features: Tensor) -> Tensor:
     """A (B, D) matrix in at least float32."""
     check_type(name, features, Tensor)
-    if features.ndim != 2 or features.numel() == 0:
-        raise ValueError(f"{name} must have a non-empty shape (B, D), got {tuple(features.shape)}")
+    check_shape(name, features, "(B, D), not empty", features.ndim == 2 and features.numel() > 0)
     return features.to(torch.promote_types(features.dtype, torch.float32))
 
 
 def check_labels(labels: Tensor, batch_size: int) -> None:
     check_type("labels", labels, Tensor)
-    if labels.shape != (batch_size,):
-        raise ValueError(f"labels must have shape ({batch_size},), got {tuple(labels.shape)}")
+    check_shape("labels", labels, (batch_size,))
     # Judged by type, since reading values would wait for the device. float64 is exact to 9e15.
     if labels.is_complex() or (labels.is_floating_point() and labels.dtype != torch.float64):
         raise TypeError(

@@ -1,9 +1,10 @@
-"""The terms that distil the shape stream into the SFP student."""
+"""The two terms that distil the shape stream into the SFP student."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vireid._utils import check_shape
 from vireid._utils.precision import autocast_off
 from vireid.losses.pairs import class_numbers, full_precision
 
@@ -25,11 +26,7 @@ def sfp_feature_loss(student: Tensor, teacher: Tensor) -> Tensor:
         tensor(5.)
     """
     student, teacher = full_precision("student", student), full_precision("teacher", teacher)
-    if student.shape != teacher.shape:
-        raise ValueError(
-            f"teacher must have the student's shape {tuple(student.shape)}, "
-            f"got {tuple(teacher.shape)}"
-        )
+    check_shape("teacher", teacher, tuple(student.shape))
     return torch.linalg.vector_norm(student - teacher.detach(), dim=1).mean()
 
 
@@ -54,33 +51,6 @@ def sfp_prototype_loss(student: Tensor, prototypes: Tensor, labels: Tensor) -> T
     student = full_precision("student", student)
     prototypes = full_precision("prototypes", prototypes).detach().to(student.dtype)
     labels = class_numbers(labels, student.shape[0])
-    if prototypes.shape[1] != student.shape[1]:
-        raise ValueError(
-            f"prototypes must have shape (classes, {student.shape[1]}), "
-            f"got {tuple(prototypes.shape)}"
-        )
+    check_shape("prototypes", prototypes, (prototypes.shape[0], student.shape[1]))
     with autocast_off(student):
         return F.cross_entropy(student @ prototypes.T, labels)
-
-
-def sfp_gated_loss(student: Tensor, teacher: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
-    r"""Our own pull towards the shape stream: free of scale, and as strong as the teacher is right.
-
-    .. math:: L = \operatorname{mean}_i\, \operatorname{softmax}(\ell_i)_{y_i}\,
-              \big(1 - \cos(\tilde f_{s,i}, \hat f_{s,i})\big)
-
-    Args:
-        student: ``(B, D)`` features, after the BNNeck.
-        teacher: Those of the shape stream. No gradient reaches them.
-        logits: The teacher's ``(B, classes)`` logits :math:`\ell`, likewise.
-        labels: ``(B,)`` class numbers.
-
-    Example:
-        >>> import torch
-        >>> sfp_gated_loss(torch.eye(2), -torch.eye(2), torch.zeros(2, 4), torch.tensor([0, 1]))
-        tensor(0.5000)
-    """
-    student, teacher = full_precision("student", student), full_precision("teacher", teacher)
-    chances = full_precision("logits", logits).detach().softmax(1)
-    right = chances.gather(1, class_numbers(labels, student.shape[0])[:, None])[:, 0]
-    return (right * (1 - F.cosine_similarity(student, teacher.detach()))).mean()

@@ -5,7 +5,7 @@ import re
 import torch
 from torch import Tensor
 
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath
 from vireid.models.baseline import Baseline
 from vireid.models.weights import load_strictly, read_state
 

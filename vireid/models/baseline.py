@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from vireid._utils import StrPath
 from vireid._utils.arrays import as_map
-from vireid._utils.files import StrPath
 from vireid.losses import triplet_loss, wrt_loss
 from vireid.models.backbones import AnyBackbone, make_streams
 from vireid.models.backbones.resnet import Stream

@@ -217,8 +217,14 @@ def join_parts(branches: dict[str, Branch], parts: Sequence[str]) -> Tensor:
     """The embedding that the named branches make."""
     for part in parts:
         check_choice("each part", part, branches)
-    vectors = [F.normalize(branches[part].normalized.float()) for part in parts]
-    return F.normalize(torch.cat(vectors, dim=1))
+    return unit(torch.cat([unit(branches[part].normalized.float()) for part in parts], dim=1))
+
+
+def unit(rows: Tensor) -> Tensor:
+    """``F.normalize``, through whose ONNX operator onnxruntime's quantiser cannot infer shapes."""
+    if torch.compiler.is_exporting():
+        return rows * rows.square().sum(1, keepdim=True).clamp_min(1e-24).rsqrt()
+    return F.normalize(rows)
 
 
 def match_device_and_type(model: nn.Module, network: nn.Module) -> None:

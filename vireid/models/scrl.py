@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vireid._utils.files import StrPath
-from vireid.losses import sfp_feature_loss, sfp_gated_loss, sfp_prototype_loss, wrt_loss
+from vireid._utils import StrPath
+from vireid.losses import sfp_feature_loss, sfp_prototype_loss, wrt_loss
 from vireid.models.backbones import AnyBackbone, make_streams
 from vireid.models.backbones.own import Backbone
-from vireid.models.backbones.resnet import StreamTaps
 from vireid.models.backbones.taps import Taps
 from vireid.models.model import Branch, Head, MetricLoss, ReIDModel, match_device_and_type
 from vireid.modules import AFE, ISR, SFP, GeM
@@ -29,10 +28,6 @@ class ScRL(ReIDModel):
     .. math:: L = L^a_{id} + L^a_{wrt} + L^q_{id} + L^q_{wrt} + L^s_{id} + L^s_{wrt}
               + L_{kd} + L_{kd\_ce}
 
-    That is the **published** form, which halves a transformer's accuracy in short runs. **Our own**
-    form gives the student the identity and metric losses of any other branch, and replaces the last
-    two terms with :func:`~vireid.losses.sfp_gated_loss`. Do not report its scores as the paper's.
-
     Args:
         num_classes: Training identities.
         backbone: The name of a torchvision ResNet or of a timm model, a torchvision ResNet, or a
@@ -44,8 +39,6 @@ class ScRL(ReIDModel):
         isr: Makes, from a channel count, the block after shape stages 1 and 2. None leaves it out.
         afe: Likewise for the block after stage 4. None also leaves out the fused branch.
         fused_metric: Apply ``metric`` to the fused branch.
-        published: Which form to train; by default the paper's on a torchvision ResNet, and our own
-            on any other backbone.
 
     Example:
         >>> import torch
@@ -71,7 +64,6 @@ class ScRL(ReIDModel):
         isr: BlockFactory | None = ISR,
         afe: BlockFactory | None = AFE,
         fused_metric: bool = True,
-        published: bool | None = None,
     ) -> None:
         super().__init__()
         self.appearance, self.taps, make_shape = make_streams(backbone, weights, image_size, True)
@@ -86,11 +78,10 @@ class ScRL(ReIDModel):
         if afe:
             self.heads["fused"] = Head(GeM(), width, num_classes, metric if fused_metric else None)
         self.heads["shape"] = Head(GeM(), width, num_classes, metric)
-        is_published = isinstance(self.taps, StreamTaps) if published is None else published
-        self.heads["student"] = Head(GeM(), width, *[] if is_published else [num_classes, metric])
+        self.heads["student"] = Head(GeM(), width)  # It borrows the shape classifier.
         match_device_and_type(self, self.appearance)
-        usual = {"isr": ISR, "afe": AFE, "fused_metric": True, "published": None}
-        given = {"isr": isr, "afe": afe, "fused_metric": fused_metric, "published": published}
+        usual = {"isr": ISR, "afe": AFE, "fused_metric": True}
+        given = {"isr": isr, "afe": afe, "fused_metric": fused_metric}
         for ablation, changes in [(None, {}), *ABLATIONS.items()]:
             if type(self) is ScRL and isinstance(backbone, str) and given == usual | changes:
                 self.architecture = {"model": "scrl", "backbone": backbone, "ablation": ablation}
@@ -118,15 +109,12 @@ class ScRL(ReIDModel):
         *,
         label_smoothing: float = 0.0,
     ) -> dict[str, Tensor]:
-        """Also ``sfp_feature`` (Eq. 9) and ``sfp_prototype`` (Eq. 10), or else ``sfp_gated``."""
+        """:meth:`ReIDModel.losses`, with ``sfp_feature`` (Eq. 9) and ``sfp_prototype`` (Eq. 10)."""
         terms = super().losses(branches, labels, infrared, label_smoothing=label_smoothing)
-        student, teacher = branches["student"], branches["shape"]
         classifier: Any = self.heads["shape"].classifier
-        if student.logits is not None and teacher.logits is not None:
-            pull = sfp_gated_loss(student.normalized, teacher.normalized, teacher.logits, labels)
-            return terms | {"sfp_gated": pull}
-        terms["sfp_feature"] = sfp_feature_loss(student.pooled, teacher.pooled)
-        terms["sfp_prototype"] = sfp_prototype_loss(student.normalized, classifier.weight, labels)
+        student, prototypes = branches["student"], classifier.weight
+        terms["sfp_feature"] = sfp_feature_loss(student.pooled, branches["shape"].pooled)
+        terms["sfp_prototype"] = sfp_prototype_loss(student.normalized, prototypes, labels)
         return terms
 
 
@@ -142,7 +130,6 @@ class ShapeGuided(ScRL):
         metric: As for :class:`ScRL`.
         isr: Likewise.
         afe: Likewise.
-        published: Likewise.
         **options: ``layout``, ``call``, ``mean`` and ``deviation``, as for :class:`Backbone`.
 
     Example:
@@ -166,13 +153,11 @@ class ShapeGuided(ScRL):
         metric: MetricLoss = wrt_loss,
         isr: BlockFactory | None = ISR,
         afe: BlockFactory | None = AFE,
-        published: bool = False,
         **options: Any,
     ) -> None:
         layers = {"isr_after": isr_after, "last_stage": last_stage, "example": example}
         backbone = Backbone(network, **layers, **options)  # type: ignore[arg-type]
-        blocks: Any = {"metric": metric, "isr": isr, "afe": afe, "published": published}
-        super().__init__(num_classes, backbone, **blocks)
+        super().__init__(num_classes, backbone, metric=metric, isr=isr, afe=afe)
 
     def network_output(self, images: Tensor, infrared: Tensor | None = None) -> Any:
         """The network's own output with AFE in place, which is unchanged until training starts.
@@ -210,8 +195,6 @@ class ShapeQueryISR(ISR):
 
 #: Keywords for :class:`ScRL`, by name: ``ScRL(395, **ABLATIONS["sfp-isr"])``.
 ABLATIONS: dict[str, dict[str, Any]] = {
-    "published": {"published": True},
-    "gated": {"published": False},
     "sfp": {"isr": None, "afe": None},
     "sfp-isr": {"afe": None},
     "isr-appearance": {"isr": partial(AppearanceInPlace, keep_shape=False)},

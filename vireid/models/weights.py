@@ -4,6 +4,7 @@ import argparse
 import errno
 import os
 import re
+import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vireid._utils import require, some
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, require, some
 
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors", ".ckpt", ".t", ".tar")
@@ -94,7 +94,7 @@ def read_weights(source: StrPath) -> dict[str, Any]:
         with torch.serialization.safe_globals(values), path.open("rb") as file:
             content = torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # The readers raise a dozen types on damaged files.
-        if "legacy .tar format" in str(error):
+        if tarfile.is_tarfile(path):
             raise ValueError(
                 f"{path} is in PyTorch's old tar format, which cannot be read without running "
                 "pickled code; for torchvision's resnet50-19c8e357.pth, the same weights are in "

@@ -97,9 +97,8 @@ class CrossAttention(nn.Module):
             if infrared is None:
                 return residual + shaped_like(self.norm(update).to(q.dtype), residual)
             update = normalise_rows(self.norm, update, infrared).to(q.dtype)
-        return shaped_like(
-            torch.addcmul(base, update, infrared[:, None, None, None].to(q.dtype)), residual
-        )
+        chosen = infrared[:, None, None, None].to(q.dtype)
+        return shaped_like(torch.addcmul(base, update, chosen), residual)
 
     def extra_repr(self) -> str:
         return f"softmax={self.softmax}"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from vireid._utils import check_number
 from vireid._utils.arrays import as_map
 
 
@@ -26,8 +27,7 @@ class GeM(nn.Module):
 
     def __init__(self, p: float = 3.0) -> None:
         super().__init__()
-        if not 1 <= p <= 9:
-            raise ValueError(f"p must be from 1 to 9, got {p}")
+        check_number("p", p, 1, 9)
         self.p = p
 
     def forward(self, features: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from vireid._utils import check_count, check_type
+from vireid._utils import check_count, check_shape, check_type
 
 
 class BNNeck(nn.BatchNorm1d):
@@ -32,10 +32,8 @@ class BNNeck(nn.BatchNorm1d):
     def forward(self, input: Tensor) -> Tensor:
         """Normalise each channel over the batch."""
         check_type("input", input, Tensor)
-        if input.shape[1:] != (self.num_features,):
-            raise ValueError(
-                f"input must have shape (B, {self.num_features}), got {tuple(input.shape)}"
-            )
+        fits = input.shape[1:] == (self.num_features,)
+        check_shape("input", input, f"(B, {self.num_features})", fits)
         return super().forward(input)
 
 

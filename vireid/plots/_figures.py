@@ -1,7 +1,7 @@
 """What the plots share: where they are drawn, and how text is kept as text."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -9,8 +9,8 @@ from torch import Tensor
 from vireid._utils import require
 
 # matplotlib is an extra, so its types cannot be imported here.
-Axes: TypeAlias = Any
-Figure: TypeAlias = Any
+type Axes = Any
+type Figure = Any
 TRUETYPE = {"pdf.fonttype": 42, "ps.fonttype": 42}  # Publishers refuse the default, Type 3.
 RIGHT, WRONG = "#00893e", "#d1202b"
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}  # Users' text is never maths.

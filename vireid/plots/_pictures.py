@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._utils import check_choice, check_count, require
+from vireid._utils import check_choice, check_count, check_shape, require
 from vireid._utils.arrays import Array, as_matrix
 from vireid._utils.benchmarks import RULES
 from vireid._utils.labels import camera_codes, correct_and_excluded, shared_codes
@@ -76,8 +76,7 @@ def plot_ranking(
         sheet.side_label(line, str(query_ids[row]))
     for left, (title, values) in zip(lefts, panels.items(), strict=True):
         sheet.heading(left + k * ACROSS / 2, title)
-        if (matrix := as_matrix("distances", values)).shape != shape:
-            raise ValueError(f"distances must have shape {shape}, got {tuple(matrix.shape)}")
+        check_shape("distances", matrix := as_matrix("distances", values), shape)
         for line, order in enumerate(distance_rows(matrix, shown.tolist()).argsort(kind="stable")):
             kept = order if excluded is None else order[~excluded[line, order]]
             for rank, item in enumerate(kept[:k]):
@@ -139,14 +138,10 @@ def _rows_to_show(rows: Any, queries: int) -> np.ndarray:
 
 
 def _heat(maps: Any, images: Collection[Any], grid: Size | None) -> np.ndarray:
-    shape, count = tuple(maps.shape) if isinstance(maps, Tensor) else np.shape(maps), len(images)
-    if len(shape) not in (3, 4) or shape[0] != count:
-        raise ValueError(
-            f"maps must have shape ({count}, C, h, w) or ({count}, N, C), one per image; "
-            f"got {shape}"
-        )
-    flat = maps.flatten(1) if isinstance(maps, Tensor) else np.reshape(maps, (count, -1))
-    values = as_matrix("maps", flat).cpu().double().reshape(shape)
+    maps, count = maps if isinstance(maps, Tensor) else np.asarray(maps), len(images)
+    expected, shape = f"({count}, C, h, w) or ({count}, N, C), one per image", tuple(maps.shape)
+    check_shape("maps", maps, expected, len(shape) in (3, 4) and shape[0] == count)
+    values = as_matrix("maps", maps.reshape(count, -1)).cpu().double().reshape(shape)
     if len(shape) == 3:
         rows, columns = _token_grid(shape[1], images, grid)
         values = values[:, -rows * columns :].mT.unflatten(2, (rows, columns))

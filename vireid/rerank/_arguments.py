@@ -1,14 +1,13 @@
 """HHCR's options, and the checks that every re-ranker makes of its arguments."""
 
 from dataclasses import asdict, dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._utils import check_choice, check_count
+from vireid._utils import check_choice, check_count, check_number
 from vireid._utils.arrays import Array, as_matrix, unit_rows
 from vireid._utils.labels import shared_codes
 from vireid._utils.memory import check_fits
@@ -97,25 +96,15 @@ def check_counts(**counts: object) -> None:
         check_count(name, count)
 
 
-def check_number(name: str, value: Any, low: float, high: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not low <= float(value) <= high:
-        raise ValueError(f"{name} must be between {low:g} and {high:g}, got {value}")
-
-
-def matching_rows(name: str, features: Array, other_name: str, other: Tensor) -> Tensor:
+def matching_rows(name: str, features: Array, others: str, other: Tensor) -> Tensor:
     """``features`` as unit rows that can be compared with ``other``."""
     rows = unit_rows(name, features)
-    if rows.shape[1] != other.shape[1]:
-        raise ValueError(
-            f"{name} must have the width of {other_name}, {other.shape[1]}, got {rows.shape[1]}"
-        )
-    if isinstance(features, Tensor) and rows.device != other.device:
-        raise ValueError(
-            f"{name} must be on the device of {other_name}, {other.device}, got {rows.device}"
-        )
-    return rows.to(other.device)
+    width, device = other.shape[1], other.device
+    if rows.shape[1] != width:
+        raise ValueError(f"{name} must have the width of {others}, {width}, got {rows.shape[1]}")
+    if isinstance(features, Tensor) and rows.device != device:
+        raise ValueError(f"{name} must be on the device of {others}, {device}, got {rows.device}")
+    return rows.to(device)
 
 
 def check_result_fits(query: Tensor, items: int) -> None:

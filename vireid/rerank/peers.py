@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vireid._utils import check_number
 from vireid._utils.arrays import Array, as_matrix, normalize_, same_kind
-from vireid.rerank._arguments import check_counts, check_number, pool_cameras, unit_pair, unit_pool
+from vireid.rerank._arguments import check_counts, pool_cameras, unit_pair, unit_pool
 from vireid.rerank.graph import as_distances, blend, graph_tiles, tile_cosines
 from vireid.rerank.graph.search import (
     Best,
@@ -251,9 +252,8 @@ def aim(query: Array, gallery: Array, *, k1: int = 8, k2: int = 2) -> Any:
     queries, items = unit_pair(query, gallery)
     within = _including_ties(partial(search_within, items), k1)
     across = _including_ties(lambda depth: best_of(tiles_across(queries, items), depth), k1)
-    votes, affinities = (
-        Sparse.from_lists(lists.indices, len(items), lists.scores) for lists in (across, within)
-    )
+    votes = Sparse.from_lists(across.indices, len(items), across.scores)
+    affinities = Sparse.from_lists(within.indices, len(items), within.scores)
     means = Sparse.from_lists(within.indices[:, : min(k1, k2)], len(items))
     graph = votes.with_unit_lengths() @ (means @ affinities).with_unit_lengths().T
     result = as_distances(blend(graph, (queries, items), 0.5), queries, items, origin=0)
@@ -298,10 +298,8 @@ def alpha_qe(query: Array, gallery: Array, *, k: int = 5, alpha: float = 3.0) ->
 def _message_graphs(pool: Tensor, k1: int, k2: int) -> tuple[Sparse, Sparse]:
     scores, indices = search_within(pool, max(k1, k2))
     squares = scores[:, :k2].clamp_max(1).square()
-    return (
-        Sparse.from_lists(indices[:, :k1], len(pool)),
-        Sparse.from_lists(indices[:, :k2], len(pool), squares),
-    )
+    links = Sparse.from_lists(indices[:, :k1], len(pool))
+    return links, Sparse.from_lists(indices[:, :k2], len(pool), squares)
 
 
 def _across(graph: Matrix, count: int) -> Matrix:

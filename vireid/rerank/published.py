@@ -11,7 +11,14 @@ from torch import Tensor
 from vireid._utils.arrays import normalize_
 from vireid.rerank._arguments import KS, HHCRSettings
 from vireid.rerank.graph import blend
-from vireid.rerank.graph.search import Lists, Tile, pool_lists, return_ranks, search_within
+from vireid.rerank.graph.search import (
+    Lists,
+    Tile,
+    merge,
+    return_ranks,
+    search_across,
+    search_within,
+)
 from vireid.rerank.graph.sparse import Matrix, Sparse
 
 LAM = 0.3  # The paper's λ: the weight of the features' cosine, beside the graph's.
@@ -32,7 +39,9 @@ class Published:
     def similarities(self, X_g: Tensor, _: None) -> tuple[Iterator[Tile], HHCRSettings]:
         """Eq. 19, and the settings with every k and λ filled in."""
         own_q, own_g = self.lists, search_within(X_g, self.depth)
-        pool_q, pool_g = pool_lists(self.query, X_g, own_q, own_g, self.depth)
+        forward, backward = search_across(self.query, X_g, self.depth)
+        pool_q = merge(own_q, forward.shifted(len(self.query)), self.depth)
+        pool_g = merge(backward, own_g.shifted(len(self.query)), self.depth)
         s, N = choose_k(pool_q, pool_g, self.settings), len(self.query) + len(X_g)
 
         # Heterogeneous consistency, over the pool (Eq. 3–8).

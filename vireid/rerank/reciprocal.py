@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vireid._utils import check_choice
+from vireid._utils import check_choice, check_number
 from vireid._utils.arrays import Array, same_kind
 from vireid._utils.memory import block_size, row_spans, spans
 from vireid._utils.precision import dot
-from vireid.rerank._arguments import check_counts, check_number, pool_cameras, unit_pool
+from vireid.rerank._arguments import check_counts, pool_cameras, unit_pool
 from vireid.rerank.graph import as_distances
 from vireid.rerank.graph.search import Best, Tile, return_ranks, tiles_within
 from vireid.rerank.graph.sparse import Sparse, pair_dots, pattern

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._utils import check_choice, check_count, check_type
+from vireid._utils import StrPath, check_choice, check_count, check_type
 from vireid._utils.arrays import Array, unit_rows
-from vireid._utils.files import StrPath, remove_drafts, stamp_of
+from vireid._utils.files import remove_drafts, stamp_of
 from vireid.features import FeatureSet, load_features
 from vireid.rerank import PreparedGallery
 from vireid.search._items import Items, absolute, hashes_of, own_unit_rows
@@ -196,7 +196,7 @@ class Gallery:
             rows = np.flatnonzero(groups == kind)
             bar = self._bar(kind) if threshold is None else threshold
             matcher = Matcher(self._items, bar, self._prepare() if rerank else None)
-            found = matcher.matches(queries[rows], k, per == "person")
+            found = matcher.matches(queries[rows.tolist()], k, per == "person")
             for row, matches in zip(rows, found, strict=True):
                 answers[row] = matches
         return answers

@@ -15,9 +15,8 @@ import numpy as np
 import torch
 from torch.backends import cudnn
 
-from vireid._utils import check_choice, check_type, require, track
+from vireid._utils import StrPath, check_choice, check_type, require, track
 from vireid._utils.distributed import default_device, join_world
-from vireid._utils.files import StrPath
 from vireid.data import Dataset, IdentitySampler, Loader, augment_batch
 from vireid.evaluation import Report, save_reports
 from vireid.models.backbones.resnet import StreamTaps
@@ -87,7 +86,7 @@ def fit(
             with torch.random.fork_rng(gpus), ExitStack() as undo:
                 undo.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
                 cudnn.benchmark = True
-                _train(run, own, given, data, after_step)
+                _train(run, own, given, data, after_step, undo)
         if world.size > 1:
             torch.distributed.barrier()  # Until the last checkpoint is written.
         reports = score_model(load_embedder(run.folder, builder), data) if data.test else []
@@ -135,7 +134,7 @@ def _trainer(run: Run, own: dict[str, Any], given: dict[str, Any], steps: int) -
     return Trainer(model, label_smoothing=told["label_smoothing"], **options)
 
 
-def _train(run: Run, own: Any, given: Any, dataset: Dataset, after_step: Any) -> None:
+def _train(run: Run, own: Any, given: Any, dataset: Dataset, after_step: Any, undo: Any) -> None:
     from vireid.scoring import validate
 
     recipe, (rank, size, device) = SimpleNamespace(**run.settings.recipe), join_world()
@@ -152,6 +151,10 @@ def _train(run: Run, own: Any, given: Any, dataset: Dataset, after_step: Any) ->
         run.restore(trainer)
     elif rank == 0:
         run.save(trainer, epoch=0)
+    board = None
+    if rank == 0 and find_spec("tensorboard"):
+        writer = require("torch.utils.tensorboard", "examples").SummaryWriter
+        board = undo.enter_context(writer(run.folder / "tensorboard", purge_step=run.epoch + 1))
 
     for epoch in range(run.epoch, recipe.epochs):
         # An epoch's randomness comes from its number, so a resumed run repeats it exactly.
@@ -180,8 +183,7 @@ def _train(run: Run, own: Any, given: Any, dataset: Dataset, after_step: Any) ->
         if rank == 0:
             run.save(trainer, epoch + 1, figures.get("validation/mAP"))
             log(line)
-        if rank == 0 and find_spec("tensorboard"):
-            writer = require("torch.utils.tensorboard", "examples").SummaryWriter
-            with writer(run.folder / "tensorboard") as board:
-                for name, value in figures.items():
-                    board.add_scalar(name, value, epoch + 1)
+        if board:
+            for name, value in figures.items():
+                board.add_scalar(name, value, epoch + 1)
+            board.flush()

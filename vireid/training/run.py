@@ -14,8 +14,8 @@ from typing import Any
 import filelock
 import torch
 
-from vireid._utils import check_count, check_type
-from vireid._utils.files import StrPath, atomic_write, has_locks, remove_drafts, stamp_of
+from vireid._utils import StrPath, check_count, check_type
+from vireid._utils.files import atomic_write, has_locks, remove_drafts, stamp_of
 from vireid.models import ReIDModel
 from vireid.models.weights import load_strictly, read_weights
 from vireid.training.migrations import FORMAT_VERSION, current_checkpoint
@@ -98,11 +98,13 @@ class Run:
             weights: The backbone's pretrained weights, or a trained model to fine-tune; see
                 :func:`load_trained`.
         """
-        if not (source := None if weights in (None, "none") else read_stored(weights)):
-            return self.settings.build(weights, self._builder)
-        load_trained(model := self.settings.build(None, self._builder), source.path)
-        if not self.settings.sources:  # Its people must never be scored either.
-            self.settings = replace(self.settings, sources=list(source.training_set.cohorts))
+        source = None if weights in (None, "none") else read_stored(weights)
+        model = self.settings.build(None if source else weights, self._builder)
+        check_type("what the builder returns", model, ReIDModel)
+        if source:
+            load_trained(model, source.path)
+            known = self.settings.sources or list(source.training_set.cohorts)
+            self.settings = replace(self.settings, sources=known)  # They are never scored either.
         return model
 
     def save(self, trainer: Trainer, epoch: int, score: float | None = None) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vireid._utils import check_choice, check_type
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, check_choice
 from vireid.data import Dataset, Record
 from vireid.data.images import Range, check_preprocessing
 from vireid.losses import WRTLoss
@@ -51,7 +50,6 @@ class RunSettings:
         value_range: As for :func:`~vireid.data.load_image`.
         sources: The names and marks of the people that this model's starting weights trained on.
         builder_options: The keywords that its builder gets.
-        published: Whether a ScRL keeps the paper's form on any backbone, as runs before 0.3 do.
 
     Example:
         >>> type(RunSettings(["ann", "bob"], "cri", "resnet18").build()).__name__
@@ -72,7 +70,6 @@ class RunSettings:
     value_range: Range | None = None
     sources: list[Any] = field(default_factory=list, repr=False)
     builder_options: dict[str, Any] = field(default_factory=dict)
-    published: bool = False
 
     def __post_init__(self) -> None:
         usual_form = self.model if self.model in FORMS else "paper"
@@ -130,22 +127,13 @@ class RunSettings:
 
     def build(self, weights: StrPath | None = None, builder: Builder | None = None) -> ReIDModel:
         """A new model, from the backbone's pretrained ``weights`` if given and not ``"none"``."""
-        model = self._built(weights, builder)
-        if self.published and isinstance(model, ScRL):
-            student: Any = model.heads["student"]
-            student.classifier = student.metric = None
-        return model
-
-    def _built(self, weights: StrPath | None, builder: Builder | None) -> ReIDModel:
         start = None if weights == "none" else weights
         if builder:
             takes_weights = "weights" in inspect.signature(builder).parameters
             if start and not takes_weights:
                 raise ValueError(f"{start} is no trained model, and the builder takes no weights")
             given = {"weights": start} if weights and takes_weights else {}
-            model = builder(len(self.identities), **self.builder_options, **given)
-            check_type("what the builder returns", model, ReIDModel)
-            return model
+            return builder(len(self.identities), **self.builder_options, **given)
         if self.needs_builder:
             raise ValueError(f"this run holds its author's own model. {BUILDER_ADVICE}")
         options = dict(ABLATIONS[self.ablation]) if self.ablation else {}

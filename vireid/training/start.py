@@ -12,9 +12,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from vireid._utils import check_count, some
+from vireid._utils import StrPath, check_count, some
 from vireid._utils.distributed import current_world
-from vireid._utils.files import StrPath
 from vireid.data import Dataset, read_dataset
 from vireid.data.datasets.own import name_digest
 from vireid.data.datasets.records import Label, hold_out, paired_people, resplit

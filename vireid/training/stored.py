@@ -13,8 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vireid._utils import require, some
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, require, some
 from vireid._utils.layers import copy_of, noise
 from vireid._utils.precision import autocast_off, full_float32
 from vireid.models import ReIDModel, ScRL

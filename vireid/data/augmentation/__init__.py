@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Generator, Tensor
 
-from vireid._utils import check_choice, check_type
+from vireid._utils import check_choice, check_shape, check_type
 from vireid._utils.arrays import DEVIATION, MEAN, check_infrared
 from vireid.data.augmentation.steps import (
     channel_adaptive_grey,
@@ -163,15 +163,12 @@ def _check_images_and_shapes(images: Tensor, shapes: Tensor | None) -> None:
     _check_pixels("images", images, (3,))
     if shapes is not None:
         _check_pixels("shapes", shapes, (1,))
-        if shapes.shape != (layout := images[..., :1, :, :].shape):
-            raise ValueError(f"shapes must be {tuple(layout)}, got {tuple(shapes.shape)}")
+        check_shape("shapes", shapes, tuple(images[..., :1, :, :].shape))
 
 
 def _check_pixels(name: str, pixels: Tensor, channels: tuple[int, ...]) -> None:
     check_type(name, pixels, Tensor)
     if pixels.dtype != torch.uint8:
         raise TypeError(f"{name} must be a uint8 tensor, got {pixels.dtype}")
-    if pixels.ndim < 3 or pixels.shape[-3] not in channels:
-        raise ValueError(
-            f"{name} must have shape (B, {channels[-1]}, H, W), got {tuple(pixels.shape)}"
-        )
+    fits = pixels.ndim >= 3 and pixels.shape[-3] in channels
+    check_shape(name, pixels, f"(B, {channels[-1]}, H, W)", fits)

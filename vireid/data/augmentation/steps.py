@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Generator, Tensor
 
-from vireid._utils import check_count, check_type
+from vireid._utils import check_count, check_number, check_shape, check_type
 from vireid._utils.precision import autocast_off
 
 ERASED_COLOUR = (0.4914, 0.4822, 0.4465)
@@ -170,7 +170,7 @@ def random_channel_copy(
         3
     """
     frames = _frames(images, generator)
-    _check_probability(probability)
+    check_number("probability", probability, 0, 1)
     choice = _uniform(0, 3 / probability if probability else math.inf, frames, generator)
     # Where the choice is below 3, the channel that it names replaces all three.
     planes = torch.arange(3 * len(frames), device=frames.device).view(-1, 3)
@@ -192,18 +192,11 @@ def _frames(
     check_type("images", images, Tensor)
     if generator is not None:
         check_type("generator", generator, Generator)
-    if images.ndim < 3 or 0 in images.shape[-3:] or (rgb and images.shape[-3] != 3):
-        raise ValueError(
-            f"images must have shape (B, {3 if rgb else 'C'}, H, W), got {tuple(images.shape)}"
-        )
+    fits = images.ndim >= 3 and all(images.shape[-3:]) and (not rgb or images.shape[-3] == 3)
+    check_shape("images", images, f"(B, {3 if rgb else 'C'}, H, W)", fits)
     if floats and not images.is_floating_point():
         raise TypeError(f"images must be floats, as normalize gives them, got {images.dtype}")
     return images.reshape(-1, *images.shape[-3:])
-
-
-def _check_probability(probability: float) -> None:
-    if not 0 <= probability <= 1:
-        raise ValueError(f"probability must be from 0 to 1, got {probability}")
 
 
 def _uniform(
@@ -223,7 +216,7 @@ def _rectangles(
     frames: Tensor, areas: Tensor, ratios: Tensor, probability: float, generator: Generator | None
 ) -> Tensor:
     """An (N, 1, H, W) mask: the first attempt that fits, placed uniformly, or none."""
-    _check_probability(probability)
+    check_number("probability", probability, 0, 1)
     height, width = frames.shape[-2:]
     pixels = areas * (height * width)
     tall, wide = (pixels * ratios).sqrt().round(), (pixels / ratios).sqrt().round()

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vireid._utils import check_choice
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, check_choice
 from vireid.data.datasets.benchmarks import read_llcm, read_regdb, read_sysu, read_vcm
 from vireid.data.datasets.own import read_csv, read_folder
 from vireid.data.datasets.records import Dataset

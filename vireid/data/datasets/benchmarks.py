@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 
-from vireid._utils import check_choice, check_count, some
+from vireid._utils import StrPath, check_choice, check_count, some
 from vireid._utils.benchmarks import LLCM_CAMERAS, REGDB_SPLITS, SYSU_INFRARED_CAMERAS
-from vireid._utils.files import StrPath, read_lines, read_numbers, read_rows
+from vireid._utils.files import read_lines, read_numbers, read_rows
 from vireid.data.datasets.records import Dataset, Modality, Record
 from vireid.data.datasets.tree import Tree, existing_folder, list_folder
 

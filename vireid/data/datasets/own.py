@@ -12,8 +12,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from vireid._utils import check_count, some
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, check_count, some
 from vireid.data.datasets import layout
 from vireid.data.datasets.records import Dataset, Record, paired_people
 from vireid.data.datasets.tree import MissingFilesError, Tree, existing_folder, walk_images

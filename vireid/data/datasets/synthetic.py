@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from vireid._utils import check_count
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, check_count
 from vireid.data.datasets.records import Dataset, Modality, Record, assemble
 
 HEIGHT, WIDTH = 96, 48
@@ -116,7 +115,7 @@ def _draw_parts(traits: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     rows, columns = np.indices(parts.shape) // int(3 + 5 * period)
     motifs = (rows, columns, rows + columns, np.zeros_like(rows))
     parts[(parts == TOP) & (motifs[int(4 * pattern)] % 2 == 1)] = PATTERN
-    parts = np.roll(parts, rng.integers(-3, 4, 2), axis=(0, 1))
+    parts = np.roll(parts, rng.integers(-3, 4, 2).tolist(), axis=(0, 1))
     return parts[:, ::-1] if rng.random() < 0.5 else parts
 
 

@@ -10,8 +10,7 @@ from typing import Any
 
 from PIL import Image
 
-from vireid._utils import some
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, some
 from vireid.data.datasets.records import Dataset, Label, Modality, Record, assemble
 
 IMAGE_SUFFIXES = (

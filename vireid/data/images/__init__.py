@@ -10,8 +10,7 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from vireid._utils import check_choice, check_count
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, check_choice, check_count
 from vireid.data.images.deep import deep_values, open_picture
 from vireid.data.images.stretch import scene_range
 

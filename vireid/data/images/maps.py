@@ -6,7 +6,7 @@ from tokenize import TokenError
 import numpy as np
 from PIL import Image
 
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath
 from vireid.data.images import decode, resize, without_alpha
 
 CLASS_LIMIT = 64  # A grey map that stays below this holds class numbers.

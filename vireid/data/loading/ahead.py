@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,16 +17,13 @@ from torch.utils import data
 
 from vireid._utils.memory import usable_cores
 
-Job = TypeVar("Job")
-Result = TypeVar("Result")
-
 
 def can_fork() -> bool:
     """Elsewhere a worker would import torch and the user's script afresh, so threads decode."""
     return sys.platform == "linux" and not multiprocessing.current_process().daemon
 
 
-def in_threads(
+def in_threads[Job, Result](
     work: Callable[[Job], Result], jobs: Iterable[Job], device: torch.device | None = None
 ) -> Generator[Result, None, None]:
     """``map(work, jobs)``, a few jobs ahead. Pillow and NumPy release the interpreter lock."""
@@ -47,7 +44,7 @@ def in_threads(
         pool.shutdown(cancel_futures=True)
 
 
-def in_processes(
+def in_processes[Job](
     fill: Callable[[list[Job], np.ndarray], object],
     jobs: Iterable[list[Job]],
     layout: tuple[int, ...],

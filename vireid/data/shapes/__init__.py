@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import to_pil_image, to_tensor
 from torchvision.utils import make_grid
 
-from vireid._utils import check_choice, check_type, track
+from vireid._utils import StrPath, check_choice, check_type, track
 from vireid._utils.distributed import default_device
-from vireid._utils.files import StrPath, atomic_write, write_json
+from vireid._utils.files import atomic_write, write_json
 from vireid._utils.layers import copy_of, own_weights_only
 from vireid.data.augmentation import normalize
 from vireid.data.datasets.tree import existing_folder, map_stems, stem, usual_map_name, walk_images

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from torchvision.models import ResNet
 
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath
 from vireid.models.backbones.own import Backbone
 from vireid.models.backbones.resnet import RESNETS, Stream, StreamTaps, make_resnet
 from vireid.models.backbones.taps import Taps
 from vireid.models.backbones.timm_models import takes_size, timm_backbone, timm_config
 
-AnyBackbone: TypeAlias = str | ResNet | Backbone
+type AnyBackbone = str | ResNet | Backbone
 
 
 def make_streams(

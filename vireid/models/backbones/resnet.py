@@ -7,8 +7,7 @@ import torchvision
 from torch import Tensor, nn
 from torchvision.models import ResNet
 
-from vireid._utils import some
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, some
 from vireid._utils.layers import copy_of, evaluating, is_hooked, noise, own_weights_only
 from vireid.models.backbones.taps import Reading, Restore
 from vireid.models.weights import load_strictly, read_state

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from vireid._utils import require
-from vireid._utils.files import StrPath
+from vireid._utils import StrPath, require
 from vireid._utils.layers import PROBE_IMAGES, noise
 from vireid.models.backbones.own import probe
 from vireid.models.backbones.taps import Taps, features_in

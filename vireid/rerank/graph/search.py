@@ -158,17 +158,6 @@ def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists]:
     return forward.lists(), backward.lists()
 
 
-def pool_lists(
-    query: Tensor, gallery: Tensor, own_query: Lists, own_gallery: Lists, k: int
-) -> tuple[Lists, Lists]:
-    """Both sets' ``k`` nearest in the pool, given each one's lists within itself."""
-    forward, backward = search_across(query, gallery, k)
-    return (
-        merge(own_query, forward.shifted(len(query)), k),
-        merge(backward, own_gallery.shifted(len(query)), k),
-    )
-
-
 def return_ranks(lists: Tensor) -> Tensor:
     """For each neighbour in ``lists``, its rank for the item, or the lists' length if none."""
     count, length = lists.shape
