@@ -18,17 +18,8 @@ from vireid._utils.arrays import normalize_
 from vireid._utils.memory import block_size, spans
 from vireid._utils.precision import autocast_off, dot, full_float32
 from vireid.rerank._arguments import HHCRSettings, pool_cameras
+from vireid.rerank.graph import linear
 from vireid.rerank.graph.edges import Edges
-from vireid.rerank.graph.linear import (
-    LEAST_VARIANCE,
-    Groups,
-    breadth,
-    damping,
-    main_directions,
-    occurrences,
-    project,
-    structure,
-)
 from vireid.rerank.graph.search import Tile, search_across, search_within, tiles_across
 
 # Centring removes a share of each group's mean, and that share is the sigmoid of a sum of terms.
@@ -66,13 +57,13 @@ class Side:
     """The queries or the gallery, with all that does not depend on the other."""
 
     def __init__(self, whole: Tensor, directions: Tensor | None, centre: bool) -> None:
-        self.whole, self.rows = whole, project(whole, directions)
+        self.whole, self.rows = whole, linear.project(whole, directions)
         self.is_centred = centre
         self.mean = self.rows.mean(dim=0, keepdim=True)
         centred = self.rows - self.mean if centre else self.rows
         self.lengths = torch.linalg.vector_norm(centred, dim=1, keepdim=True)
         self.centred = centred / self.lengths.clamp_min(1e-12)
-        self.breadth = breadth(self.centred)
+        self.breadth = linear.breadth(self.centred)
         self.neighbours = search_within(self.centred, NEIGHBOURS + 1).indices[:, 1:]
 
 
@@ -98,7 +89,7 @@ class Adaptive:
         return self._queries_with()
 
     def _queries_with(self, *gallery: Tensor) -> tuple[Tensor | None, Side]:
-        directions = main_directions(self.query, *gallery)
+        directions = linear.main_directions(self.query, *gallery)
         return directions, Side(self.query, directions, self.settings.centre)
 
 
@@ -162,7 +153,7 @@ def centre(
     ):
         c = other.mean.lerp(side.mean, _share(fits.mean(dim=0), prior))
         if cameras is not None:
-            groups = Groups(cameras[span], camera_count)
+            groups = linear.Groups(cameras[span], camera_count)
             means = groups.means(side.rows)
             fits = torch.stack([_fit(side.rows - mean, other) for mean in (means, c)], dim=1)
             share = _share(groups.means(fits), CAMERA_PRIOR)
@@ -241,7 +232,7 @@ def measure(
     Q, (G, D) = len(query.rows), gallery.rows.shape
     measures = (
         consistency(match, own.ends.gather(1, nearest)),
-        occurrences(match[:Q, 0], len(match)).square().sum(dtype=torch.float32),
+        linear.occurrences(match[:Q, 0], len(match)).square().sum(dtype=torch.float32),
         torch.linalg.vector_norm(P[:Q].mean(dim=0)),
         query.breadth,
         gallery.breadth,
@@ -252,8 +243,8 @@ def measure(
     trust, pairs, common, b_q, b_g, gap, length = torch.stack(measures).tolist()
     n = people_queried(pairs / Q**2, common * query.is_centred, b_q / b_g)
     evidence, coverage = n / (n + ENOUGH_PEOPLE), min(1, 2 * n / G)
-    variance = max(length**2 / len(X), LEAST_VARIANCE)
-    return Measures(trust, evidence, coverage, gap, structure(b_g, G, D), variance)
+    variance = max(length**2 / len(X), linear.LEAST_VARIANCE)
+    return Measures(trust, evidence, coverage, gap, linear.structure(b_g, G, D), variance)
 
 
 def consistency(match: Tensor, nearest: Tensor) -> Tensor:
@@ -310,7 +301,7 @@ def whitening(P: Tensor, across: Edges, w: Tensor, mass: Tensor, data: Measures)
     nuisance = R.T @ R
     nuisance /= nuisance.trace().clamp_min(1e-12)
     nuisance.addmm_(P.T, P, beta=strength, alpha=strength * TOTAL_SHARE / len(P))
-    return damping(nuisance)
+    return linear.damping(nuisance)
 
 
 def hubness(P: Tensor, across: Edges) -> Tensor:

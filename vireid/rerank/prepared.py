@@ -14,16 +14,8 @@ from vireid._utils.labels import as_labels
 from vireid._utils.memory import block_size, row_spans, spans
 from vireid._utils.precision import autocast_off, dot, full_float32
 from vireid.rerank._arguments import check_counts, check_result_fits, matching_rows
-from vireid.rerank.graph import as_distances
+from vireid.rerank.graph import as_distances, linear
 from vireid.rerank.graph.edges import Edges
-from vireid.rerank.graph.linear import (
-    LEAST_VARIANCE,
-    breadth,
-    damping,
-    main_directions,
-    project,
-    structure,
-)
 from vireid.rerank.graph.search import Best, Tile, TopK, best_of, tiles_within
 
 NEIGHBOURS = 32  # The edges of each item.
@@ -83,15 +75,15 @@ class PreparedGallery:
             cameras = torch.from_numpy(np.unique(labels, return_inverse=True)[1]).to(whole.device)
         evidence = len(whole) / (len(whole) + ENOUGH_ITEMS)
         with autocast_off(whole), full_float32():
-            directions = main_directions(whole)
-            rows = project(whole, directions)
+            directions = linear.main_directions(whole)
+            rows = linear.project(whole, directions)
             mean = rows.mean(dim=0, keepdim=True) * bool(centre)
             X = rows - mean
             Y, edges, w = _prepare(X, cameras, evidence, whiten, homogeneous)
 
             # The score, (q − mean)·y + (anchor · (cos − 1) + the part of cos that y lacks) / v,
             # is linear in q. So all of it folds into one vector and one offset for each item.
-            variance = max(float(X.square().sum(dim=1).mean()), LEAST_VARIANCE)
+            variance = max(float(X.square().sum(dim=1).mean()), linear.LEAST_VARIANCE)
             weight = ANCHOR * bool(anchor) / evidence**2
             self._offsets = -dot(mean, Y) - weight / variance
             Y -= rows / variance
@@ -133,8 +125,8 @@ def _prepare(
     """The vectors y that a centred query is multiplied by, the edges and their last weights."""
     P = normalize(X)
     edges, skew = _search(P)
-    spread = breadth(P)
-    W = whitening(P, evidence * structure(float(spread), *P.shape) * bool(whiten), skew)
+    spread = linear.breadth(P)
+    W = whitening(P, evidence * linear.structure(float(spread), *P.shape) * bool(whiten), skew)
     X = X @ W
     Z = normalize(X)
     if cameras is not None:
@@ -147,7 +139,7 @@ def _prepare(
         w = edges.weigh(s, level + BAR * (1 - level), SHARPNESS, log_odds)
         if homogeneous:
             Z = normalize(Z + edges.sum(w, Z))
-    return Z @ W.T / X.square().sum(dim=1).mean().clamp_min(LEAST_VARIANCE).sqrt(), edges, w
+    return Z @ W.T / X.square().sum(dim=1).mean().clamp_min(linear.LEAST_VARIANCE).sqrt(), edges, w
 
 
 def _search(P: Tensor) -> tuple[Edges, Tensor]:
@@ -172,7 +164,7 @@ def whitening(P: Tensor, support: float, skew: Tensor) -> Tensor:
     one side, which skews the cosines, and their directions must not be damped.
     """
     strength = WHITENING * support * (-SKEW * skew.clamp_min(0)).exp()
-    return damping(P.T @ P * (strength / len(P)))
+    return linear.damping(P.T @ P * (strength / len(P)))
 
 
 def clarity(s: Tensor, level: Tensor, spread: Tensor) -> Tensor:
