@@ -68,6 +68,8 @@ def test_an_export_evaluates_as_its_run_does(site, capsys):
         ("embed run images --output=run/checkpoint.pt", "would be overwritten"),
         ("embed run run --modality=visible --output=a.npz", "found none"),
         ("search absent images images", "expected a trained model"),
+        ("search run images images --gallery=g.npz", "--gallery needs --false-accepts"),
+        ("search run images images --false-accepts=0", "between 0 and 1"),
         ("train --model=other", "model must be one of"),
         ("export run", 'pip install "vireid[export]"'),
     ],

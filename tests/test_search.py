@@ -320,6 +320,9 @@ def test_unnamed_items_cannot_play_their_own_strangers():
     items = crowd(range(20))
     with pytest.raises(ValueError, match="need names"):
         enrolled(replace(items, identities=None)).calibrate(items, 0.1)
+    (partly := enrolled(replace(items, identities=None))).name(0, rows=[0])
+    with pytest.raises(ValueError, match="need names"):
+        partly.calibrate(items, 0.1)
     with pytest.raises(ValueError, match="no strangers"):
         enrolled(replace(items, identities=items.identities + 100)).calibrate(items, 0.1)
 
@@ -327,7 +330,7 @@ def test_unnamed_items_cannot_play_their_own_strangers():
 @pytest.mark.parametrize("count", [2, 3, 5])
 def test_a_short_watch_list_cannot_calibrate_itself(count):
     items = crowd(range(count), 40)
-    with pytest.raises(ValueError, match=f"takes 20 people, got {count}"):
+    with pytest.raises(ValueError, match=f"takes 20 people.*got {count}"):
         enrolled(items[::2]).calibrate(items[1::2], 0.05)
 
 
@@ -345,6 +348,7 @@ def test_sync_keeps_the_names_and_thresholds_of_what_has_not_changed():
     items, gallery = replace(crowd(["a", "b"]), identities=None), Gallery()
     gallery.sync(items)
     gallery.name("Ana", paths="pictures/a")
+    gallery.name("Bo", paths="pictures/b")
     gallery.calibrate(crowd(list("cdefghijklmn"), seed=1), 0.1)
     gallery.sync(items)
     assert gallery.search(items[:1], 1)[0][0].identity == "Ana"

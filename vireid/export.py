@@ -111,6 +111,7 @@ def _header(embedder: Embedder) -> dict[str, Any]:
         "image_size": embedder.image_size,
         "resample": embedder.resample,
         "value_range": embedder.value_range,
+        "frames": embedder.frames,
         "colour_order": "RGB",
         "mean": mean,
         "deviation": deviation,

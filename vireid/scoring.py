@@ -127,6 +127,8 @@ def score_model(
         found.save(features)
 
     about: dict[str, Any] = {"parts": embedder.model.parts}
+    if any(len(record.paths) > 1 for record in records):
+        about["frames"] = embedder.frames
     if embedder.settings and (recipe := embedder.settings.recipe):
         about |= {"epochs_trained": recipe.get("finished_epochs"), "training": recipe}
     how = {"rerank": rerank, "rerank_cameras": rerank_cameras, "allow_trained": allow_trained}

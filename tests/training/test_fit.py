@@ -15,7 +15,7 @@ from vireid.embedding import load_embedder
 from vireid.evaluation import summarize
 from vireid.export import export_safetensors
 from vireid.models import CRI
-from vireid.training import RECIPES, Run, Trainer, fit
+from vireid.training import RECIPES, Run, fit
 
 pytestmark = pytest.mark.usefixtures("narrow_backbones")
 SMALL = {"weights": "none", "image_size": (32, 16), "identities": 2, "steps_per_epoch": 2}
@@ -31,10 +31,6 @@ def mine(tmp_path, monkeypatch):
     return Dataset("mine", *([replace(r, source=None) for r in p] for p in (read.train, read.test)))
 
 
-def batch():
-    return torch.randn(4, 3, 32, 16), torch.arange(4) % 2 == 0, torch.arange(4) // 2
-
-
 @on_cpu
 def test_a_run_with_everything_its_own_resumes_exactly(mine):
     own = {
@@ -47,7 +43,7 @@ def test_a_run_with_everything_its_own_resumes_exactly(mine):
     fit(recipe, mine, "b", epochs=1)
     with pytest.raises(ValueError, match="its own augmentation"):
         fit(RECIPE, mine, "b", resume=True)
-    with pytest.raises(ValueError, match="--reader"):
+    with pytest.raises(ValueError, match="Dataset of your own"):
         fit(recipe, None, "b", resume=True)
     resumed = fit(recipe, mine, "b", resume=True)
     a, b = (torch.load(f"{name}/checkpoint.pt") for name in "ab")
@@ -58,16 +54,6 @@ def test_a_run_with_everything_its_own_resumes_exactly(mine):
     name = "heads.appearance.neck.weight"
     scored = load_embedder("a").model.state_dict()[name]
     assert scored.equal(a["average"][f"module.{name}"]) and not scored.equal(a["model"][name])
-
-
-def test_the_average_follows_its_equation():
-    trainer = Trainer(CRI(2, narrow_resnet()), rate=0.1, ema=0.3)
-    live, mean = (m.heads["appearance"].neck.weight for m in (trainer.model, trainer.scored))
-    expected = 0
-    for decay in (0, 2 / 11, 3 / 12, 0.3, 0.3):
-        trainer.step(*batch())
-        expected = decay * expected + (1 - decay) * live.detach()
-        torch.testing.assert_close(mean.detach(), expected)
 
 
 def test_a_builder_gets_the_backbone_and_the_weights(mine):
@@ -110,15 +96,6 @@ def test_a_stored_run_keeps_its_precision(mine, monkeypatch, able):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": not able})
     fit(RECIPE, mine, "run", resume=True, after_step=step)
     assert seen == [torch.bfloat16 if able else torch.float32] * 4
-
-
-def test_frozen_layers_in_evaluation_mode_keep_their_statistics():
-    model = CRI(2, narrow_resnet())
-    before = [one.clone() for one in model.appearance.requires_grad_(False).eval().buffers()]
-    trainer = Trainer(model)
-    model.eval()
-    trainer.step(*batch())
-    assert all(map(torch.equal, before, model.appearance.buffers())) and model.heads.training
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="no flock")

@@ -51,15 +51,17 @@ def search(parser: ArgumentParser, arguments: Any) -> None:
     from vireid.data import read_dataset
     from vireid.search import Gallery
 
-    embedder = cli.embedder_of(flags.model, flags)
+    embedder, calibrates = cli.embedder_of(flags.model, flags), flags.false_accepts is not None
+    if flags.gallery and not calibrates:
+        raise ValueError("--gallery needs --false-accepts; to only search it, give it as PEOPLE")
     queries = embedder.embed(flags.pictures, flags.modality)
     if flags.people.suffix.lower() == ".npz":
-        if flags.gallery or flags.false_accepts:
+        if calibrates:
             raise ValueError("--gallery and --false-accepts need the people's folder or CSV file")
         gallery = Gallery.load(flags.people)
     else:
         records = read_dataset("folder", flags.people, test_fraction=1).test
-        wanted = [one for one in records if flags.false_accepts or one.modality == "visible"]
+        wanted = [one for one in records if calibrates or one.modality == "visible"]
         people = embedder.embed_records(wanted)
         is_stored = flags.gallery and flags.gallery.exists()
         gallery = Gallery.load(flags.gallery) if is_stored else Gallery()
@@ -69,12 +71,13 @@ def search(parser: ArgumentParser, arguments: Any) -> None:
         if others := set(gallery.to_feature_set().identities) - {*people.identities, ""}:
             print(f"Not in {flags.people}, but enrolled from elsewhere:", ", ".join(sorted(others)))
         try:
-            if flags.false_accepts:
+            if calibrates:
                 result = gallery.calibrate(people, flags.false_accepts).get(flags.modality)
                 if result and (rate := result.true_accept_rate) is not None:
                     print(f"The threshold accepts {rate:.0%} of known people's pictures")
+                is_stored = bool(flags.gallery)
         finally:  # A removal holds even if too few people are left to calibrate.
-            if flags.gallery:
+            if is_stored:
                 gallery.save(flags.gallery)
     for row, matches in enumerate(gallery.search(queries, flags.top, per="person")):
         found = ", ".join(f"{m.identity or m.path} ({m.similarity:.3f})" for m in matches)

@@ -101,6 +101,9 @@ def export(parser: ArgumentParser, arguments: Any) -> None:
     from vireid.export import export_onnx, export_safetensors
 
     beside = flags.model / "model" if flags.model.is_dir() else flags.model.with_suffix("")
+    taken = (Path(f"{beside}.{suffix}").exists() for suffix in ("safetensors", "onnx"))
+    if not (flags.output or flags.model.is_dir()) and any(taken):
+        raise FileExistsError(f"an export named {beside} is there already; give --output")
     embedder = cli.embedder_of(flags.model, flags)
     for write, suffix in (export_safetensors, "safetensors"), (export_onnx, "onnx"):
         write(embedder, path := f"{flags.output or beside}.{suffix}")

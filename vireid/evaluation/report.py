@@ -23,7 +23,7 @@ PROTOCOL = (
     *("dataset", "mode", "shots", "query", "variant", "convention"),
     *("rule", "use_cameras", "trials"),
 )
-MUST_AGREE = (*PROTOCOL, "flip", "parts", "rerank", "also_rerank", "trained_people")
+MUST_AGREE = (*PROTOCOL, "flip", "parts", "frames", "rerank", "also_rerank", "trained_people")
 # The training flags in which runs of one method may differ.
 MAY_DIFFER = {"seed", "split", "root", "shapes", "same_people", "finished_epochs", "processes"}
 MAY_DIFFER |= {"compile", "cache_gb", "precision"}

@@ -13,7 +13,7 @@ from torch import Tensor
 from vireid._utils import StrPath, check_choice, check_count, check_type
 from vireid._utils.arrays import Array, unit_rows
 from vireid._utils.files import remove_drafts, stamp_of
-from vireid.features import FeatureSet, load_features
+from vireid.features import FeatureSet, load_features, required
 from vireid.rerank import PreparedGallery
 from vireid.search._items import Items, absolute, hashes_of, own_unit_rows
 from vireid.search._matching import ANY, Calibration, Match, Matcher, by_track, calibrate, kinds_of
@@ -140,8 +140,9 @@ class Gallery:
                 "calibrating needs a gallery, and people whom the model did not train on; "
                 f"got {len(self)} items and {len(people)} such pictures"
             )
-        if people.identities is None or self._items["identities"] is None:
-            raise ValueError("people and the gallery need names, to tell who is a stranger to it")
+        names = required(people, "identities", "calibrating").tolist()
+        if self._items["unnamed"].any() or "" in {*names, *self._items["identities"].tolist()}:
+            raise ValueError("all of people and of the gallery need names, to tell the strangers")
         kinds, found = kinds_of(people.modalities, len(people)), {}
         for kind in np.unique(kinds).tolist():
             own = people[kinds == kind]

@@ -159,12 +159,13 @@ def calibrate(
     best = best[best.isfinite().any(1)]
     if (itself := int((best.amax(1) > 1 - 1e-6).sum())) > rate * len(best):
         raise ValueError(
-            f"{itself} of these pictures are in the gallery under no name or another, so they are "
-            "no strangers to it: name them in both, or calibrate with other people"
+            f"{itself} of these pictures are in the gallery under another name, so they are "
+            "no strangers to it: use one name in both, or calibrate with other people"
         )
     if (count := len(np.unique(identities))) * rate < 1 - 1e-9:  # A person's pictures err alike.
         raise ValueError(
-            f"false_accept_rate={rate} takes {math.ceil(1 / rate)} people, got {count}"
+            f"a rate of {rate} takes {math.ceil(1 / rate)} people who were not trained on, "
+            f"got {count}"
         )
     allowed = false_accepts_allowed(rate, len(best))
     ranked, order = best.sort(dim=0, descending=True)
@@ -181,10 +182,8 @@ def _best_wrong(
 ) -> Tensor:
     """(queries, groups): each query's best cosine with another person in each group of items."""
     device, shape = queries.device, (len(queries), len(items))
-    own, theirs = shared_codes("identities", identities, items["identities"], shape)
-    ids = [
-        torch.from_numpy(one).to(device) for one in (own, np.where(items["unnamed"], -1, theirs))
-    ]
+    codes = shared_codes("identities", identities, items["identities"], shape)
+    ids = [torch.from_numpy(side).to(device) for side in codes]
     members = [torch.from_numpy(group).to(device) for group in groups]
     best = queries.new_full((len(groups), len(queries)), -torch.inf)
     for rows in row_blocks(len(items), len(queries)):

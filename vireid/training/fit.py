@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -43,8 +44,9 @@ def fit(
 ) -> Report | None:
     """Train, with a checkpoint after each epoch, and score the last epoch on the test people.
 
-    What you leave at the paper's value gives way to a fine-tuned model or a resumed run. Functions
-    and a :class:`~vireid.data.Dataset` are never stored, so pass them again to resume.
+    A field at the paper's value gives way to what the backbone, a fine-tuned model or a resumed run
+    calls for. To insist on it, give it as a keyword. Functions and a :class:`~vireid.data.Dataset`
+    are never stored, so pass them again to resume.
 
     Args:
         recipe: What to train and how. None stands for ScRL's, or the resumed run's.
@@ -75,7 +77,7 @@ def fit(
         check_type("recipe", recipe, Recipe)
         usual = vars(RECIPES.get(recipe.model, recipe))
         changed = {name: value for name, value in vars(recipe).items() if value != usual[name]}
-        choices = {"model": recipe.model, "epochs": recipe.epochs} | changed | choices
+        choices = {"model": recipe.model} | changed | choices
     given, world = _as_json(choices) | {"dataset": dataset}, join_world()
     with start_run(output, given, _defaults, resume=resume, builder=builder) as (run, data):
         if run.epoch < run.settings.recipe["epochs"]:
@@ -89,7 +91,8 @@ def fit(
                 _train(run, own, given, data, after_step, undo)
         if world.size > 1:
             torch.distributed.barrier()  # Until the last checkpoint is written.
-        reports = score_model(load_embedder(run.folder, builder), data) if data.test else []
+        embedder = partial(load_embedder, run.folder, builder, same_people=given.get("same_people"))
+        reports = score_model(embedder(), data) if data.test else []
         if world.rank == 0:
             best = f"; best.pt has validation mAP {100 * run.best:.1f}" if run.best else ""
             log(f"The run is in {run.folder}{best}")
@@ -99,7 +102,12 @@ def fit(
 
 
 def _as_json(values: dict[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(values, default=lambda v: "<own>" if callable(v) else str(v)))
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike | torch.dtype):
+            return str(value)
+        return "<own>" if callable(value) else np.asarray(value).tolist()
+
+    return json.loads(json.dumps(values, default=plain))
 
 
 def _defaults(chosen: dict[str, Any]) -> dict[str, Any]:
@@ -150,6 +158,8 @@ def _train(run: Run, own: Any, given: Any, dataset: Dataset, after_step: Any, un
     if run.is_saved:
         run.restore(trainer)
     elif rank == 0:
+        if "optimizer" in own:  # So that a table can tell two of them apart.
+            run.settings.recipe["own_optimizer"] = " ".join(repr(trainer.optimizer).split())
         run.save(trainer, epoch=0)
     board = None
     if rank == 0 and find_spec("tensorboard"):

@@ -24,7 +24,7 @@ def current_checkpoint(path: Path, state: dict[str, Any]) -> dict[str, Any]:
     settings = json.loads(state["settings"])
     recipe = settings.setdefault("recipe", {})
     if state["version"] < 3:
-        state["precision"] = {"cpu": "float32"}
+        state |= {"precision": {"cpu": "float32"}, "rates": [3.5e-4, 7e-4]}  # The defaults then.
         # Version 2 started the marks of a fine-tuned model's source with "<", and others with "~".
         marks = settings.get("marks", [])
         inherited = [mark[1:] for mark in marks if mark.startswith("<")]

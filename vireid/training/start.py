@@ -278,7 +278,8 @@ def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
         return replace(dataset, test=[])
     dataset.protocol()
     dataset = replace(dataset, stated=fraction is None)  # So it is scored as evaluation scores it.
-    if leaked := sorted({record.identity for record in settings.training_set.among(dataset.test)}):
+    seen = settings.training_set.among(dataset.test, settings.recipe.get("same_people"))
+    if leaked := sorted({record.identity for record in seen}):
         raise ValueError(
             f"{dataset.root}: the test people {some(leaked)} have pictures that the model trains "
             "on under another name, or that its weights were trained on; state a split that "

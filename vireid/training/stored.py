@@ -139,7 +139,8 @@ def _exported(path: Path, header: dict[str, Any], weights: dict[str, Tensor]) ->
     names = ("image_size", "resample", "value_range", "marks", "builder_options")
     known = {name: header[name] for name in names}
     known |= header["architecture"] or {"needs_builder": True}
-    settings = RunSettings([], **known, recipe=header["trained_on"])
+    recipe = header["trained_on"] | {"frames": header.get("frames")}
+    settings = RunSettings([], **known, recipe=recipe)
     about = (header[name] for name in ("classes", "sample", "parts", "flip"))
     return Stored(path, settings, weights, *about)
 

@@ -37,10 +37,10 @@ class Trainer:
 
     Args:
         model: The model to train.
-        rate: Adam's learning rate; by default 3.5e-4, or 3e-5 for a backbone with no batch
-            normalisation, such as a transformer.
-        classifier_rate: That of the classifiers, by default 7e-4, or 3e-3 for such a backbone. As
-            in ScRL, the fused branch's classifier has the other rate.
+        rate: Adam's learning rate; by default 3.5e-4.
+        classifier_rate: That of the classifiers, by default 7e-4. As in ScRL, the fused branch's
+            classifier has the other rate. Given neither, a backbone with no batch normalisation,
+            such as a transformer, gets 3e-5 and 3e-3.
         weight_decay: Adam's coupled weight decay; by default 5e-4.
         optimizer: Your own, in place of those three: an optimiser over every trainable parameter,
             or a function from the list of them to one. Give it those that you unfreeze later too.
@@ -117,8 +117,10 @@ class Trainer:
         self.scored: Any = self._average.module if self._average else model
         if callable(optimizer):
             optimizer = optimizer([one for one in self._terms.parameters() if one.requires_grad])
-        gentle = {"rate": 3e-5, "classifier_rate": 3e-3} if needs_low_rate(model) else {}
-        self.optimizer = optimizer or _adam(self._terms, **given if rate else gentle | given)
+        self._has_usual_rates = not (optimizer or rate or classifier_rate)
+        if self._has_usual_rates and needs_low_rate(model):
+            given |= {"rate": 3e-5, "classifier_rate": 3e-3}
+        self.optimizer = optimizer or _adam(self._terms, **given)
         check_type("optimizer", self.optimizer, Optimizer)
         self._check_optimizer()
         self._align_state()
@@ -221,7 +223,11 @@ class Trainer:
                 warnings.warn(f"the {name} is not saved, so cannot resume: {error}", stacklevel=2)
                 parts[name] = None
         precision = {self.device.type: str(self.precision)}
-        return parts | {"setup": sorted(self._setup()), "precision": precision}
+        return parts | {
+            "setup": sorted(self._setup()),
+            "precision": precision,
+            "rates": self._rates,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a :meth:`state_dict`, which may come from another device."""
@@ -234,6 +240,8 @@ class Trainer:
             raise ValueError(f"the run cannot resume, as its {lost[0]} could not be saved")
         if not self._is_precision_given:
             self._set_precision(state.get("precision", {}).get(self.device.type, self.precision))
+        if self._has_usual_rates:
+            self._rates = state.get("rates", self._rates)
         saved, groups = state["optimizer"]["param_groups"], self.optimizer.param_groups
         if len(saved) == len(groups) == 2 and len(saved[1]["params"]) > len(groups[1]["params"]):
             # The saved run had the fused classifier at the second rate too, and goes on that way.
@@ -347,9 +355,11 @@ def _crashes_onednn(layer: nn.Module) -> bool:
 
 
 def _moving_average(model: ReIDModel, decay: float) -> AveragedModel:
-    def update(*weights: Any) -> None:
+    def update(means: Any, weights: Any, count: Any) -> None:
         steps = int(average.n_averaged)  # It stays on the CPU.
-        get_ema_multi_avg_fn(min(decay, (steps + 1) / (steps + 10)))(*weights)
+        kept = min(decay, (steps + 1) / (steps + 10))
+        # Integers, such as Swin's table of positions, are copied.
+        get_ema_multi_avg_fn(kept if means[0].is_floating_point() else 0)(means, weights, count)
 
     average: Any = AveragedModel(model, multi_avg_fn=update, use_buffers=True).eval()
     return average

@@ -47,7 +47,7 @@ def read_dataset(
         Traceback (most recent call last):
         ValueError: split is for the dataset 'regdb', got 'sysu'
     """
-    check_choice("dataset, unless you pass a Dataset (--reader),", name, [*READERS, "synthetic"])
+    check_choice("dataset, unless you pass a Dataset of your own,", name, [*READERS, "synthetic"])
     given = {"split": split, "test_fraction": test_fraction}
     options = {option: value for option, value in given.items() if value is not None}
     for option, owner in ("split", "regdb"), ("test_fraction", "folder"):

@@ -122,7 +122,9 @@ class Dataset:
 
     def __post_init__(self) -> None:
         usual = partial(_protocol, self.test, self.root or self.name, "", dataset=self.name)
-        object.__setattr__(self, "protocol", self.protocol or usual)
+        vars(usual)["is_usual"] = True  # So that replace(dataset, test=...) makes a new one.
+        if self.protocol is None or hasattr(self.protocol, "is_usual"):
+            object.__setattr__(self, "protocol", usual)
 
     @property
     def records(self) -> list[Record]:

@@ -1,5 +1,6 @@
 """The part of a model that embeds, made fast."""
 
+import re
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -12,7 +13,6 @@ from torch.optim.swa_utils import AveragedModel
 from vireid._utils import check_choice
 from vireid._utils.layers import (
     HOOK_ADVICE,
-    LIBRARIES,
     Watching,
     copy_of,
     evaluating,
@@ -88,7 +88,7 @@ def unwrapped(model: Any) -> Any:
 
 def inference_copy(model: Network, parts: Sequence[str] | None = None) -> ReIDModel:
     """A frozen float32 copy with no classifier, and no shape stream unless ``parts`` name it."""
-    if not callable(model) or type(model).__module__.split(".")[0] in LIBRARIES[:-1]:
+    if not callable(model) or re.match(r"timm\.|torchvision\.|torch\.nn\.", type(model).__module__):
         raise TypeError(
             f"model must be a model or f(images, infrared), got {type(model).__name__}; "
             "for a network of images alone, pass lambda images, infrared: network(images)"
