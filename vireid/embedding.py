@@ -15,10 +15,9 @@ from PIL import Image
 from torch import Tensor
 
 from vireid._utils import StrPath, check_choice, check_count, track
-from vireid._utils.arrays import DEVIATION, MEAN
+from vireid._utils.arrays import DEVIATION, MAY_BE_TRAINED, MEAN, as_modalities
 from vireid._utils.benchmarks import MODALITIES
 from vireid._utils.distributed import current_world, default_device, gather
-from vireid._utils.labels import MAY_BE_TRAINED, as_modalities
 from vireid._utils.layers import is_hooked, noise
 from vireid.data import Dataset, Loader, Record, load_image, normalize
 from vireid.data.datasets.records import labels_of

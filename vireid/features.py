@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from vireid._utils import StrPath
-from vireid._utils.arrays import as_matrix
+from vireid._utils.arrays import as_labels, as_matrix, as_modalities, as_whole_numbers
 from vireid._utils.files import atomic_write, check_version, read_numbers
-from vireid._utils.labels import as_labels, as_modalities, as_whole_numbers
 from vireid._utils.matlab import is_matlab, read_mat, read_mat_features
 from vireid._utils.memory import check_fits
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from vireid._utils import StrPath, check_choice
+from vireid._utils.arrays import as_modalities, as_sysu_cameras, as_whole_numbers
 from vireid._utils.benchmarks import (
     BENCHMARKS,
     MODALITIES,
@@ -21,7 +22,6 @@ from vireid._utils.benchmarks import (
     look_up,
     refuse_benchmark_cameras,
 )
-from vireid._utils.labels import as_modalities, as_sysu_cameras, as_whole_numbers
 from vireid._utils.matlab import read_mat
 from vireid.features import FeatureSet, required
 

@@ -14,8 +14,7 @@ from vireid.data import Dataset, MissingFilesError, read_dataset
 from vireid.data.datasets.records import labels_of, resplit
 from vireid.embedding import Embedder, load_embedder
 from vireid.evaluation import Report, score
-from vireid.evaluation.rerankers import rerankers
-from vireid.evaluation.trials import check_fit, trained_people
+from vireid.evaluation.trials import check_fit, rerankers, trained_people
 from vireid.features import load_features
 from vireid.models import ReIDModel
 from vireid.protocols import Protocol, choose_protocol

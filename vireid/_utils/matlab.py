@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from vireid._utils import StrPath, some
-from vireid._utils.arrays import as_matrix
+from vireid._utils.arrays import as_labels, as_matrix, check_same_kind
 from vireid._utils.benchmarks import SYSU_INFRARED_CAMERAS
-from vireid._utils.labels import as_labels, check_same_kind
 from vireid._utils.memory import check_fits
 
 Variables = dict[str, np.ndarray]

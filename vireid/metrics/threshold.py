@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from vireid._utils import check_choice
-from vireid._utils.arrays import Array, unit_rows
-from vireid._utils.labels import shared_codes
+from vireid._utils.arrays import Array, shared_codes, unit_rows
 from vireid._utils.memory import row_blocks
 from vireid._utils.precision import cosines
 

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from vireid._utils import check_count, require
-from vireid._utils.arrays import Array, as_matrix, unit_rows
-from vireid._utils.labels import as_labels, shared_codes
+from vireid._utils.arrays import Array, as_labels, as_matrix, shared_codes, unit_rows
 from vireid._utils.memory import row_blocks
 from vireid.evaluation import Report
 from vireid.evaluation.report import trained_warning

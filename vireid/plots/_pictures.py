@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from vireid._utils import check_choice, check_count, check_shape, require
-from vireid._utils.arrays import Array, as_matrix
+from vireid._utils.arrays import Array, as_matrix, camera_codes, correct_and_excluded, shared_codes
 from vireid._utils.benchmarks import RULES
-from vireid._utils.labels import camera_codes, correct_and_excluded, shared_codes
 from vireid.data import load_image
 from vireid.data.images import check_image_size
 from vireid.features import FeatureSet, required

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from vireid._utils import check_choice, check_count, check_number
-from vireid._utils.arrays import Array, as_matrix, unit_rows
-from vireid._utils.labels import shared_codes
+from vireid._utils.arrays import Array, as_matrix, shared_codes, unit_rows
 from vireid._utils.memory import check_fits
 
 KS = ("k1", "k2", "k3", "k4", "k5", "k6")

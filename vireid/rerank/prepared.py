@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from vireid._utils import check_choice
-from vireid._utils.arrays import Array, same_kind, unit_rows
-from vireid._utils.labels import as_labels
+from vireid._utils.arrays import Array, as_labels, same_kind, unit_rows
 from vireid._utils.memory import block_size, row_spans, spans
 from vireid._utils.precision import autocast_off, dot, full_float32
 from vireid.rerank._arguments import check_counts, check_result_fits, matching_rows

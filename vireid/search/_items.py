@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from vireid._utils import StrPath
-from vireid._utils.arrays import as_matrix, unit_rows, working_device
-from vireid._utils.labels import as_labels, check_same_kind
+from vireid._utils.arrays import as_labels, as_matrix, check_same_kind, unit_rows, working_device
 from vireid._utils.memory import empty, row_blocks
 from vireid.features import FeatureSet
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vireid._utils.labels import as_labels, shared_codes
+from vireid._utils.arrays import as_labels, shared_codes
 from vireid._utils.memory import block_size, empty, row_blocks, spans
 from vireid._utils.precision import dot
 from vireid.metrics.threshold import false_accepts_allowed, just_above

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vireid._utils import some
+from vireid._utils.arrays import SAME_PEOPLE_QUESTION
 from vireid._utils.benchmarks import BENCHMARKS, PUBLIC_BENCHMARKS
-from vireid._utils.labels import SAME_PEOPLE_QUESTION
 from vireid.data import Dataset, Record, load_image
 from vireid.data.datasets.records import Label, check_records
 

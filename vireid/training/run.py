@@ -18,20 +18,13 @@ from vireid._utils import StrPath, check_count, check_type
 from vireid._utils.files import atomic_write, has_locks, remove_drafts, stamp_of
 from vireid.models import ReIDModel
 from vireid.models.weights import load_strictly, read_weights
+from vireid.training import stored
 from vireid.training.migrations import FORMAT_VERSION, current_checkpoint
 from vireid.training.settings import Builder, RunSettings
-from vireid.training.stored import (
-    CHECKPOINT,
-    check_sample,
-    load_trained,
-    open_stored,
-    read_stored,
-    sample_of,
-)
 from vireid.training.trainer import Trainer
 
 BEST = "best.pt"
-OUTPUTS = (CHECKPOINT, BEST, "report.json", "tensorboard")
+OUTPUTS = (stored.CHECKPOINT, BEST, "report.json", "tensorboard")
 
 
 class Run:
@@ -80,12 +73,12 @@ class Run:
                 "resume it, or choose another folder"
             )
         settings = replace(settings, needs_builder=True) if builder else settings
-        return cls(Path(folder, CHECKPOINT), settings, {}, builder)
+        return cls(Path(folder, stored.CHECKPOINT), settings, {}, builder)
 
     @classmethod
     def open(cls, folder: StrPath, builder: Builder | None = None) -> "Run":
         """Read the checkpoint in a run's folder, or a checkpoint file under any name."""
-        path = Path(folder) if Path(folder).is_file() else Path(folder) / CHECKPOINT
+        path = Path(folder) if Path(folder).is_file() else Path(folder) / stored.CHECKPOINT
         if not path.is_file():
             raise FileNotFoundError(errno.ENOENT, "expected a run's checkpoint", str(path))
         state: Any = {"stamp": stamp_of(path)} | current_checkpoint(path, read_weights(path))
@@ -98,11 +91,11 @@ class Run:
             weights: The backbone's pretrained weights, or a trained model to fine-tune; see
                 :func:`load_trained`.
         """
-        source = None if weights in (None, "none") else read_stored(weights)
+        source = None if weights in (None, "none") else stored.read_stored(weights)
         model = self.settings.build(None if source else weights, self._builder)
         check_type("what the builder returns", model, ReIDModel)
         if source:
-            load_trained(model, source.path)
+            stored.load_trained(model, source.path)
             known = self.settings.sources or list(source.training_set.cohorts)
             self.settings = replace(self.settings, sources=known)  # They are never scored either.
         return model
@@ -133,7 +126,7 @@ class Run:
         state = {"version": FORMAT_VERSION, "settings": settings}
         state |= {"epoch": int(epoch), "best": best, **trainer.state_dict()}
         try:
-            state["sample"] = sample_of(trainer.scored, self.settings.image_size)
+            state["sample"] = stored.sample_of(trainer.scored, self.settings.image_size)
         except Exception as error:  # Whatever the model does, its epoch must not be lost.
             warnings.warn(f"saved without a sample, as embedding failed: {error}", stacklevel=2)
         # Written straight to the file, a full disk would surface as an obscure RuntimeError.
@@ -154,11 +147,13 @@ class Run:
         state, self._state = self._state or Run.open(self._file)._state, {}
         load_strictly(trainer.model, state["model"], self._file)
         trainer.load_state_dict(state)
-        check_sample(trainer.scored, self.settings.image_size, state.get("sample"), self._file)
+        stored.check_sample(
+            trainer.scored, self.settings.image_size, state.get("sample"), self._file
+        )
 
     def load_model(self) -> ReIDModel:
         """The saved model, on the CPU, in evaluation mode."""
-        return open_stored(self._file).model(self._builder)
+        return stored.open_stored(self._file).model(self._builder)
 
 
 @contextmanager

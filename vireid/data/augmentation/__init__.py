@@ -7,15 +7,7 @@ from torch import Generator, Tensor
 
 from vireid._utils import check_choice, check_shape, check_type
 from vireid._utils.arrays import DEVIATION, MEAN, check_infrared
-from vireid.data.augmentation.steps import (
-    channel_adaptive_grey,
-    channel_exchange,
-    channel_random_erasing,
-    crop_and_flip,
-    per_channel,
-    random_channel_copy,
-    random_erasing,
-)
+from vireid.data.augmentation import steps
 from vireid.data.loading import Batch, BatchWithoutShapes
 from vireid.losses.pairs import check_labels
 
@@ -45,7 +37,7 @@ def normalize(images: Tensor) -> Tensor:
     colour = images.expand(*images.shape[:-3], 3, -1, -1).float()
     scale = [1 / (255 * deviation) for deviation in DEVIATION]
     shift = [-mean / deviation for mean, deviation in zip(MEAN, DEVIATION, strict=True)]
-    return colour.mul_(per_channel(scale, colour)).add_(per_channel(shift, colour))
+    return colour.mul_(steps.per_channel(scale, colour)).add_(steps.per_channel(shift, colour))
 
 
 def augment(
@@ -85,14 +77,14 @@ def augment(
     check_choice("recipe", recipe, AUGMENTATIONS)
     _check_images_and_shapes(images, shapes)
     pixels = images if shapes is None else torch.cat([images, shapes], dim=-3)
-    pixels = crop_and_flip(pixels, mirror=recipe == "cri", generator=generator)
+    pixels = steps.crop_and_flip(pixels, mirror=recipe == "cri", generator=generator)
     images = pixels[..., :3, :, :]
     if recipe == "scrl":
-        images = channel_random_erasing(normalize(images), generator=generator)
-        images = channel_adaptive_grey(images, generator=generator)
+        images = steps.channel_random_erasing(normalize(images), generator=generator)
+        images = steps.channel_adaptive_grey(images, generator=generator)
     elif recipe == "cri":
-        images = random_channel_copy(images, generator=generator)
-        images = random_erasing(normalize(images), generator=generator)
+        images = steps.random_channel_copy(images, generator=generator)
+        images = steps.random_erasing(normalize(images), generator=generator)
     else:
         images = normalize(images)
     return Augmented(images, None if shapes is None else normalize(pixels[..., 3:, :, :]))
@@ -152,9 +144,11 @@ def _augment_as_caj(batch: Batch, generator: Generator | None) -> Batch:
         column if column is None else torch.cat([column, column[again]]) for column in batch
     )
     images, shapes = augment(images, shapes, recipe="agw", generator=generator)
-    erased = channel_random_erasing(images, generator=generator)
-    by_day = torch.cat([erased[:count], channel_exchange(erased[count:], generator=generator)])
-    by_night = channel_adaptive_grey(erased, generator=generator)
+    erased = steps.channel_random_erasing(images, generator=generator)
+    by_day = torch.cat(
+        [erased[:count], steps.channel_exchange(erased[count:], generator=generator)]
+    )
+    by_night = steps.channel_adaptive_grey(erased, generator=generator)
     images = by_night.where(infrared.view(-1, *[1] * (images.ndim - 1)), by_day)
     return Batch(images, shapes, infrared, labels)
 
