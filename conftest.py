@@ -7,6 +7,9 @@ import pytest
 import torch
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # onnxruntime sends it by default.
+if "PYTEST_XDIST_WORKER" in os.environ:  # The workers, and what they start, share the cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(params=["cpu", "cuda"])
