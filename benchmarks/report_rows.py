@@ -125,7 +125,7 @@ def scoring(_: Path) -> None:
 
 
 def embedding(_: Path) -> None:
-    torch.backends.cudnn.benchmark = True  # As fit sets it, so for the baseline too.
+    torch.backends.cudnn.benchmark = True  # As train.py sets it, so for the baseline too.
     kinds = (True, False) if ON_GPU else (True,)
     cosines = [networks.time_embedding(DEVICE, 256 if ON_GPU else 2, steady) for steady in kinds]
     if not all(cosine >= 0.999 for cosine in cosines):

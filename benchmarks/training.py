@@ -270,7 +270,7 @@ def main() -> None:
         parser.error("--root and --shapes go together, and evaluation and accuracy need them")
     name = "sysu" if flags.root else "synthetic"
     flags.dataset = read_dataset(name, flags.root, flags.shapes)
-    torch.backends.cudnn.benchmark = True  # As fit sets it, so for the baselines too.
+    torch.backends.cudnn.benchmark = True  # As train.py sets it, so for the baselines too.
     print(hardware())
     for row in flags.rows or allowed:
         rows[row](flags)

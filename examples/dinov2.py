@@ -1,6 +1,6 @@
 """Builders for Hugging Face's DINOv2, with ScRL's three blocks and without them.
 
-Give one to any command, as in: vireid train --builder dinov2.py:scrl --image-size 252 126
+Give one to any script, as in: train.py --builder dinov2.py:scrl --image-size 252 126
 """
 
 import torch

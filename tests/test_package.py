@@ -16,7 +16,6 @@ WITHOUT_EXAMPLE = {
     "ABLATIONS",
     "BENCHMARKS",
     "READERS",
-    "RECIPES",
     "RERANKERS",
     "Dataset",
     "DatasetReport",
@@ -29,7 +28,6 @@ PUBLIC = {
         add_builder_flag add_dataset_flags add_model_flags add_scoring_flags protocol_options
         run_command
     """,
-    "commands": "main run",
     "data": """
         READERS Augmented Batch Dataset DatasetReport IdentitySampler Loader
         MissingFilesError Record augment check_dataset load_image load_shape
@@ -65,7 +63,7 @@ PUBLIC = {
     "search": "Calibration Gallery Match",
     "training": """
         Run RunSettings Trainer TrainingError World gather join_world rate_factor
-        load_trained start_run worth_compiling RECIPES Recipe fit
+        load_trained needs_low_rate start_run worth_compiling
     """,
 }
 

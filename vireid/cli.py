@@ -20,7 +20,6 @@ __all__ = [
     "run_command",
 ]
 
-EXPECTED_ERRORS = (ValueError, OSError, ImportError, MemoryError, TrainingError, ArgumentTypeError)
 VALUE_RANGE: dict[str, Any] = {
     "type": float,
     "nargs": 2,
@@ -39,8 +38,7 @@ def add_builder_flag(parser: ArgumentParser) -> None:
     6
     """
     meaning = "for a model of your own: a Python file with build(num_classes), or with NAME"
-    builder = partial(function_in, "build")
-    parser.add_argument("--builder", type=builder, metavar="FILE[:NAME]", help=meaning)
+    parser.add_argument("--builder", type=_builder, metavar="FILE[:NAME]", help=meaning)
 
 
 def add_model_flags(parser: ArgumentParser) -> None:
@@ -107,14 +105,15 @@ def protocol_options(flags: Namespace) -> dict[str, Any]:
     >>> protocol_options(parser.parse_args(["--mode", "indoor"]))
     {'mode': 'indoor'}
     """
-    options = picked(flags, *OPTIONS, "permutations", "rule")
+    given = {name: getattr(flags, name) for name in (*OPTIONS, "permutations", "rule")}
+    options = {name: value for name, value in given.items() if value is not None}
     is_official = flags.convention == "official" or flags.shots == 10
     if flags.permutations and not (is_official or getattr(flags, "all", False)):
         raise ValueError("--permutations is only for --convention official or --shots 10")
     return options | ({"use_cameras": False} if flags.ignore_cameras else {})
 
 
-def run_command(command: Callable[[], Any], fail: Callable[[str], Any] | None = None) -> Any:
+def run_command(command: Callable[[], object]) -> None:
     """Call a script's ``main``. Bad input, or a run that fails, ends in one line on stderr.
 
     >>> run_command(lambda: int("ten"))
@@ -122,26 +121,13 @@ def run_command(command: Callable[[], Any], fail: Callable[[str], Any] | None = 
     SystemExit: error: invalid literal for int() with base 10: 'ten'
     """
     try:
-        return command()
-    except EXPECTED_ERRORS as error:
-        return fail(str(error)) if fail else sys.exit(f"error: {error}")
+        command()
+    except (ValueError, OSError, ImportError, MemoryError, TrainingError) as error:
+        sys.exit(f"error: {error}")
 
 
-def picked(flags: Namespace, *names: str) -> dict[str, Any]:
-    """Those of these flags that were given, as keywords."""
-    return {name: value for name in names if (value := getattr(flags, name, None)) is not None}
-
-
-def embedder_of(model: Any, flags: Namespace) -> Any:
-    from vireid.embedding import load_embedder
-
-    options = picked(flags, "builder", "flip", "parts", "same_people", "value_range", "frames")
-    return load_embedder(model, **options)
-
-
-def function_in(usual: str, text: str) -> Callable[..., Any]:
-    """The function that ``FILE:NAME`` names, or the ``usual`` one of ``FILE``."""
-    file, _, name = (text, "", usual) if Path(text).is_file() else text.rpartition(":")
+def _builder(text: str) -> Callable[..., Any]:
+    file, _, name = (text, "", "build") if Path(text).is_file() else text.rpartition(":")
     if not Path(file).is_file():
         raise ArgumentTypeError(f"expected a Python file, found none at {file or text}")
     sys.path.append(str(Path(file).absolute().parent))  # As Python does, so it finds its modules.

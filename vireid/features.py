@@ -193,7 +193,7 @@ def _read_fields(path: StrPath) -> dict[str, Any]:
     except Exception as error:  # Damage surfaces as any of a dozen exception types.
         raise ValueError(f"{path} is damaged, too large or holds pickles ({error})") from error
     if any(name.endswith("/data.pkl") for name in content):
-        raise ValueError(f"{path} holds a model, not features; `vireid evaluate` scores a model")
+        raise ValueError(f"{path} holds a model, not features; evaluate.py scores a model")
     if "version" in content:
         check_version(path, content["version"].tolist(), FORMAT_VERSION)
     if missing := [name for name in ("version", "features") if name not in content]:

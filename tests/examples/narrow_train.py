@@ -10,13 +10,12 @@ import torchvision
 import train
 
 from tests.models.small import narrow_resnet
-from vireid.training import Trainer
 
 if __name__ == "__main__":
     torchvision.models.get_model = lambda _: narrow_resnet()
     if "KILL_AT" in os.environ:
         moment, number = os.environ["KILL_AT"].split()
-        owner, name = (Trainer, "step") if moment == "step" else (os, "fsync")
+        owner, name = (train.Trainer, "step") if moment == "step" else (os, "fsync")
         original, calls = getattr(owner, name), itertools.count(1)
 
         def dying(*arguments):

@@ -1,3 +1,4 @@
+import ast
 import runpy
 import shutil
 import sys
@@ -133,6 +134,12 @@ def test_the_function_leaves_its_model_alone_and_lists_bad_images(tmp_path):
     maps, (fault,), _ = data.make_shapes(tmp_path, tmp_path / "maps", model, size=(8, 4))
     assert maps == {tmp_path / "a.jpg": tmp_path / "maps/a.png"} and "b.jpg" in fault
     assert model.training and not model[1].running_mean.any()
+
+
+def test_the_script_imports_public_names_only():
+    nodes = ast.walk(ast.parse(SCRIPT.read_text("utf-8")))
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert {name for name in modules if name.startswith("vireid")} == {"vireid.data"}
 
 
 def test_pickled_models_are_not_loaded(make_shapes, segmenter, tmp_path):

@@ -4,7 +4,6 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import ablation
@@ -22,7 +21,7 @@ from vireid.evaluation import load_report, score
 from vireid.export import export_safetensors
 from vireid.features import load_features
 from vireid.search import Gallery
-from vireid.training import RECIPES, Run, Trainer, TrainingError, fit
+from vireid.training import Run, Trainer, TrainingError
 
 pytestmark = pytest.mark.usefixtures("narrow_backbones")
 ROOT = Path(__file__).parents[2]
@@ -76,11 +75,13 @@ def test_each_layout_trains_and_evaluates(tmp_path, dataset, model):
 
 def test_the_defaults_are_the_papers():
     names = ("image_size", "identities", "instances", "epochs", "warmup", "milestones", "rate")
-    scrl, cri, agw = ([getattr(RECIPES[m], n) for n in names] for m in ("scrl", "cri", "agw"))
-    assert scrl == [(384, 144), 8, 4, 120, 10, (40, 60), 3.5e-4]
-    assert cri == [(288, 144), 10, 4, 160, 10, (80, 120), 3.5e-4]
-    assert agw == [(288, 144), 8, 4, 81, 10, (20, 50), 0.01]
-    assert RECIPES["caj"] == replace(RECIPES["agw"], model="caj", augmentation="caj", epochs=100)
+    scrl, cri = train.paper_recipe({}), train.paper_recipe({"model": "cri"})
+    assert [scrl[name] for name in names] == [[384, 144], 8, 4, 120, 10, [40, 60], 3.5e-4]
+    assert [cri[name] for name in names] == [[288, 144], 10, 4, 160, 10, [80, 120], 3.5e-4]
+    agw, caj = (train.paper_recipe({"model": name}) for name in ("agw", "caj"))
+    assert [agw[name] for name in names] == [[288, 144], 8, 4, 81, 10, [20, 50], 0.01]
+    assert caj == agw | {"model": "caj", "augmentation": "caj", "epochs": 100}
+    assert train.paper_recipe({"dataset": "vcm"})["instances"] == 2
 
 
 @pytest.mark.parametrize(
@@ -212,21 +213,12 @@ def test_a_run_is_never_overwritten_or_resumed_as_something_else(tmp_path):
     assert (tmp_path / "run/checkpoint.pt").read_bytes() == before
 
 
-def test_a_collapsed_run_stops_and_keeps_its_last_good_checkpoint(tmp_path):
-    def blank(batch):
-        return batch._replace(images=torch.ones(batch.images.shape))
-
-    small = {"weights": "none", "image_size": (32, 16), "epochs": 1, "steps_per_epoch": 2}
-    images, _ = trees.write_site(tmp_path)
+def test_a_collapsed_run_stops_and_keeps_its_last_good_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        train, "augment_batch", lambda b, _: b._replace(images=torch.ones(b.images.shape))
+    )
     with pytest.raises(TrainingError, match="collapsed"):
-        fit(
-            RECIPES["cri"],
-            read_dataset("folder", images),
-            tmp_path / "run",
-            **small,
-            identities=2,
-            augmentation=blank,
-        )
+        train.main([*flags_for(tmp_path), "--model", "cri", "--output", str(tmp_path / "run")])
     assert Run.open(tmp_path / "run").epoch == 0
 
 

@@ -271,7 +271,7 @@ def _checked(dataset: Dataset, settings: RunSettings) -> Dataset:
     if is_scrl and (bare := [record for record in dataset.train if not record.shape_paths]):
         raise ValueError(
             f"ScRL trains with shape maps, and {bare[0].paths[0]} has none; "
-            "make them with `vireid shapes`, and give their folder as shapes"
+            "make them with make_shapes, and give their folder as shapes"
         )
     fraction = settings.recipe.get("test_fraction")
     if fraction == 0 or (fraction is None and not dataset.test):

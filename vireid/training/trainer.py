@@ -301,7 +301,12 @@ class Trainer:
 
 
 def needs_low_rate(model: ReIDModel) -> bool:
-    """Without batch normalisation, a pretrained backbone is wrecked by the papers' rates."""
+    """Whether the backbone has no batch normalisation, so that the papers' rates would wreck it.
+
+    >>> from vireid.models import Baseline
+    >>> needs_low_rate(Baseline(2, "resnet18"))
+    False
+    """
     stream = getattr(model, "appearance", None)
     norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm
     return stream is not None and not any(isinstance(layer, norms) for layer in stream.modules())
