@@ -165,7 +165,7 @@ def calibrate(
     if (count := len(np.unique(identities))) * rate < 1 - 1e-9:  # A person's pictures err alike.
         raise ValueError(
             f"a rate of {rate} takes {math.ceil(1 / rate)} people who were not trained on, "
-            f"got {count}"
+            f"got {count}: add pictures of strangers, or raise the false accept rate"
         )
     allowed = false_accepts_allowed(rate, len(best))
     ranked, order = best.sort(dim=0, descending=True)
