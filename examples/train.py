@@ -5,7 +5,6 @@ For several GPUs or machines, start it with torchrun instead of python.
 
 import argparse
 from collections.abc import Sequence
-from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -98,23 +97,18 @@ def suit_the_backbone(model: ReIDModel, recipe: dict[str, Any], flags: dict[str,
             recipe.update(rate=3e-5, head_factor=flags["head_factor"] or 100)
 
 
-def optimiser(model: ReIDModel, recipe: SimpleNamespace) -> dict[str, Any]:
-    head_rate = recipe.head_factor * recipe.rate
-    if recipe.optimizer == "adam":
-        return {"rate": recipe.rate, "classifier_rate": head_rate}
+def optimiser(model: ReIDModel, recipe: dict[str, Any]) -> dict[str, Any]:
+    rate, head_rate = recipe["rate"], recipe["head_factor"] * recipe["rate"]
+    if recipe["optimizer"] == "adam":
+        return {"rate": rate, "classifier_rate": head_rate}
     body = [weight for name, weight in model.named_parameters() if not name.startswith("heads.")]
     groups = [{"params": body}, {"params": model.heads.parameters(), "lr": head_rate}]
-    sgd = torch.optim.SGD(groups, recipe.rate, momentum=0.9, weight_decay=5e-4, nesterov=True)
+    sgd = torch.optim.SGD(groups, rate, momentum=0.9, weight_decay=5e-4, nesterov=True)
     return {"optimizer": sgd}
 
 
 def train(run: Run, dataset: Dataset, world: World, flags: dict[str, Any]) -> None:
     stored, leads = run.settings.recipe, world.rank == 0
-    torch.manual_seed(stored["seed"])
-    torch.backends.cudnn.benchmark = True
-    model = run.build(None if run.is_saved else stored["weights"])
-    if not run.is_saved:
-        suit_the_backbone(model, stored, flags)
     recipe = SimpleNamespace(**stored)
     sampler = IdentitySampler(
         dataset.train,
@@ -126,6 +120,11 @@ def train(run: Run, dataset: Dataset, world: World, flags: dict[str, Any]) -> No
         rank=world.rank,
         world_size=world.size,
     )
+    torch.manual_seed(recipe.seed)
+    torch.backends.cudnn.benchmark = True
+    model = run.build(None if run.is_saved else recipe.weights)
+    if not run.is_saved:
+        suit_the_backbone(model, stored, flags)
     loader = Loader(
         dataset.train,
         **run.settings.preprocessing,
@@ -133,10 +132,10 @@ def train(run: Run, dataset: Dataset, world: World, flags: dict[str, Any]) -> No
         device=world.device,
         cache_bytes=None if recipe.cache_gb is None else int(recipe.cache_gb * 1e9 / world.size),
     )
-    steps = len(sampler.epoch(0)) * (recipe.epochs - run.epoch)
+    steps = len(sampler) * (recipe.epochs - run.epoch)
     trainer = Trainer(
         model,
-        **optimiser(model, recipe),
+        **optimiser(model, stored),
         label_smoothing=recipe.label_smoothing,
         ema=stored.get("ema"),
         precision=stored.get("precision"),
@@ -186,8 +185,10 @@ def main(arguments: Sequence[str] | None = None) -> Report | None:
             train(run, dataset, world, flags)
         if world.size > 1:
             torch.distributed.barrier()  # Until the last checkpoint is written.
-        embedder = partial(load_embedder, run.folder, builder, same_people=flags["same_people"])
-        reports = score_model(embedder(), dataset) if dataset.test else []
+        reports = []
+        if dataset.test:
+            embedder = load_embedder(run.folder, builder, same_people=flags["same_people"])
+            reports = score_model(embedder, dataset)
         if world.rank == 0:
             best = f"; best.pt has validation mAP {100 * run.best:.1f}" if run.best else ""
             print(f"The run is in {run.folder}{best}", *reports, sep="\n")

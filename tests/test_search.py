@@ -330,7 +330,7 @@ def test_unnamed_items_cannot_play_their_own_strangers():
 @pytest.mark.parametrize("count", [2, 3, 5])
 def test_a_short_watch_list_cannot_calibrate_itself(count):
     items = crowd(range(count), 40)
-    with pytest.raises(ValueError, match=f"takes 20 people.*got {count}"):
+    with pytest.raises(ValueError, match=f"takes 20 people who were not trained on, got {count}"):
         enrolled(items[::2]).calibrate(items[1::2], 0.05)
 
 

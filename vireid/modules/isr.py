@@ -1,7 +1,5 @@
 """Infrared shape restoration."""
 
-from functools import partial
-
 from torch import Tensor, nn
 
 from vireid.modules.attention import CrossAttention, NormLayer, paired_maps, shaped_like
@@ -47,10 +45,17 @@ class ISR(nn.Module):
         super().__init__()
         context = channels if appearance_channels is None else appearance_channels
         self.channels = (channels, context)
-        attention = partial(CrossAttention, inner_channels=inner_channels, softmax=softmax)
-        self.attention = attention(channels, context, channels, norm_layer=norm_layer)
-        is_alike = context == channels
-        self.align = nn.Identity() if is_alike else nn.Conv2d(context, channels, 1, bias=False)
+        self.attention = CrossAttention(
+            channels,
+            context,
+            channels,
+            inner_channels=inner_channels,
+            softmax=softmax,
+            norm_layer=norm_layer,
+        )
+        self.align = (
+            nn.Identity() if context == channels else nn.Conv2d(context, channels, 1, bias=False)
+        )
 
     def forward(
         self, shape_map: Tensor, appearance_map: Tensor, infrared: Tensor | None = None
