@@ -48,9 +48,7 @@ class Embedder:
             ``f(images, infrared)`` from normalised images and a bool mask to ``(B, D)`` features,
             which is called on one modality at a time.
         image_size: The ``(height, width)`` that it was trained at.
-        resample: The filter that it was trained with, ``"lanczos"``, ``"bilinear"`` or
-            ``"bicubic"``.
-        value_range: As for :func:`~vireid.data.load_image`.
+        resample, value_range: Those that it was trained with; see :func:`~vireid.data.load_image`.
         frames: How many to take of each tracklet, evenly spaced; by default six.
         flip: Average each embedding with the mirrored image's, as CAJ does.
         parts: The branches to use, by default the model's own.
@@ -137,8 +135,7 @@ class Embedder:
                 or a batch of either. A folder stands for every picture under it. An array gives
                 what its file would. None at all gives an empty set.
             modality: ``"visible"`` or ``"infrared"``, for all or for each.
-            identities: Labels to keep with the features, one for all or one for each.
-            cameras: Likewise.
+            identities, cameras: Labels to keep with the features, one for all or one for each.
             tracklet: The pictures are one person's frames, in order, and give one feature.
             progress: Show a progress bar; by default for several batches, if tqdm is installed.
         """

@@ -20,9 +20,7 @@ __all__ = ["export_onnx", "export_safetensors"]
 def export_onnx(embedder: Embedder, path: StrPath) -> None:
     """Write an ONNX model for any batch size and any mix of modalities.
 
-    Its inputs are ``images``, uint8 RGB ``(B, H, W, 3)`` at its size, and ``infrared``, ``(B,)``
-    bool. Normalisation, and the flip if it is on, are inside. Its output ``embeddings`` is
-    ``(B, D)`` float32 of unit length. The metadata key ``vireid`` holds the preprocessing as JSON.
+    :doc:`/formats` describes its inputs, its output and its metadata.
 
     Example:
         >>> from vireid.embedding import Embedder

@@ -150,9 +150,6 @@ def load_features(path: StrPath, *, test_ids: Any = None) -> FeatureSet:
 
     The content tells them apart, not the name. Nothing is unpickled.
 
-    A ``.mat`` file's variables must have exactly the names that :doc:`/formats` gives. Any other
-    variable that mentions cameras is refused.
-
     Args:
         path: A file from :meth:`FeatureSet.save`; a ``.mat`` file with ``query_f`` and
             ``gallery_f``; or any one of SYSU-MM01's six official ``<name>_cam<n>.mat`` files.

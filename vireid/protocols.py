@@ -52,8 +52,7 @@ class Protocol:
         use_cameras: If false, the rule excludes no gallery item.
         transposed: If true, each of ``galleries`` searches ``query`` instead. Only LLCM's
             ``"deen"`` variant does that.
-        identities: Those of the set that it was chosen for, by which other features are refused.
-        modalities: Likewise.
+        identities, modalities: Those of the set that it was chosen for. Other features are refused.
 
     Example:
         >>> protocol = Protocol("standard", [0], ([1, 2], [1, 3]))
@@ -101,9 +100,7 @@ def sysu_protocol(
         cameras: (N,) camera numbers, 1 to 6.
         mode: ``"all"`` searches cameras 1, 2, 4 and 5; ``"indoor"`` cameras 1 and 2.
         shots: 1 or 10 gallery images per identity and camera.
-        convention: ``"seeded"`` repeats the draws of AGW, CAJ and DEEN, which are single-shot
-            only; ``"official"`` takes the dataset authors' permutations. The default is seeded
-            for one shot and official for ten.
+        convention: The way of drawing, ``"seeded"`` or ``"official"``; see :doc:`/datasets`.
         permutations: The path of ``rand_perm_cam.mat``. Only the official convention opens it.
 
     Example:
@@ -150,10 +147,7 @@ def llcm_protocol(
         cameras: (N,) camera numbers.
         modalities: (N,) ``"visible"`` or ``"infrared"``.
         query: The modality that searches.
-        variant: ``"original"``: all of one modality searches ten seeded galleries of the other.
-            ``"deen"``: DEEN's script since June 2023. Its "visible to infrared" is transposed, so
-            the sampled infrared images really search all visible ones; its other direction is the
-            original. ``"idkl"``: all against all, once, with nothing excluded.
+        variant: ``"original"``, ``"deen"`` or ``"idkl"``; see :doc:`/datasets`.
 
     Example:
         >>> protocol = llcm_protocol([1, 1, 1], [1, 2, 2], ["infrared", "visible", "visible"])
@@ -264,10 +258,8 @@ def choose_protocol(
 ) -> Protocol:
     """The protocol of the dataset that the features name; by default its main setting.
 
-    A set with ``is_query`` keeps that split, as one trial under its dataset's rule. Otherwise
-    SYSU-MM01 and LLCM get their ten trials, and in any other dataset all of one modality
-    searches all of the other: visible in RegDB, infrared elsewhere. A set that names no dataset
-    but has SYSU-MM01's or LLCM's cameras is refused until ``dataset`` or ``rule`` says what it is.
+    A set with ``is_query`` keeps that split, as one trial. A set that names no dataset, but has
+    SYSU-MM01's or LLCM's cameras, is refused until ``dataset`` or ``rule`` says what it is.
 
     Args:
         feature_set: A whole test set.

@@ -1,4 +1,8 @@
-"""Datasets: reading them from disk, checking them and feeding them to a model."""
+"""Datasets: reading them from disk, checking them and feeding them to a model.
+
+A reader's ``shapes`` is a folder of shape maps that mirrors its ``root``. An augmentation's
+``generator`` is its source of randomness, and must be on the images' device.
+"""
 
 from vireid.data.augmentation import Augmented, augment, augment_batch, normalize
 from vireid.data.augmentation.steps import (

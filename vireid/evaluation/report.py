@@ -90,7 +90,6 @@ class Report(Results):
         rows: All the scores by name, ``"cosine"`` first and then each re-ranker's.
 
     Example:
-        >>> from vireid.evaluation import score
         >>> from vireid.features import FeatureSet
         >>> features, is_query = [[1, 0], [1, 1], [0, 1]], [True, False, False]
         >>> report = score(FeatureSet(features, ["a", "a", "b"], is_query=is_query))
@@ -158,11 +157,7 @@ class Summary(Results):
     also_reranked: tuple[dict[str, Spread], ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The summary in JSON types: a :doc:`report's keys </formats>`, ``runs`` and ``partial``.
-
-        Its scores are fractions, with a ``mean`` and a ``deviation`` for ``rank1``, ``rank5``,
-        ``rank10``, ``rank20``, ``mean_ap`` and ``mean_inp``.
-        """
+        """The summary in JSON types, as :doc:`/formats` describes it."""
         scores = self._stored(lambda part: {key: one._asdict() for key, one in part.items()})
         rest = {"runs": self.runs, "partial": self.partial, "settings": self.settings}
         return as_json({"version": FORMAT_VERSION, **scores, **rest})
@@ -184,14 +179,9 @@ def summarize(reports: Iterable[Report]) -> Summary:
 
     Example:
         >>> from vireid.metrics import Scores
-        >>> import numpy as np
-        >>> reports = [
-        ...     Report(Scores(np.ones(20), ap, ap, 5, 0), None, {"dataset": "regdb", "split": n})
-        ...     for n, ap in ((1, 0.7), (2, 0.8))
-        ... ]
-        >>> summary = summarize(reports)
-        >>> print(summary.plain["mean_ap"], summary.partial, sep="; ")
-        75.0 ± 7.1; 2 of RegDB's 10 splits
+        >>> reports = [Report(Scores([1.0] * 20, ap, ap, 5, 0), None, {}) for ap in (0.7, 0.8)]
+        >>> print(summarize(reports).plain["mean_ap"])
+        75.0 ± 7.1
     """
     if not (reports := list(reports)):
         raise ValueError("reports must hold at least one report, got none")

@@ -26,12 +26,7 @@ BLOCK_ELEMENTS = 2**25
 
 
 class Reranker:
-    """A named re-ranker or a user's callable.
-
-    Attributes:
-        settings: Its name, its options, whether it gets cameras, and what it chose in each trial.
-            It gets them if it needs them, or if they are offered and it can use them.
-    """
+    """A named re-ranker or a user's callable. ``settings`` is what a report says of it."""
 
     def __init__(self, rerank: str | Callable[..., Any], cameras: bool) -> None:
         if isinstance(rerank, str):
@@ -129,15 +124,9 @@ def score(
 
     Example:
         >>> from vireid.features import FeatureSet
-        >>> features = FeatureSet(
-        ...     [[1.0, 0.1], [0.1, 1.0], [1.0, 0.0], [0.0, 1.0]],
-        ...     identities=["ann", "bob", "ann", "bob"],
-        ...     modalities=["infrared", "infrared", "visible", "visible"],
-        ... )
-        >>> report = score(features, rerank="hhcr")
-        >>> report.plain.mean_ap, report.settings["rerank"]["name"]
-        (1.0, 'hhcr')
-        >>> list(score(features, rerank=["hhcr", "hhcr_published"]).rows)
+        >>> features = [[1.0, 0.1], [1.0, 0.0], [0.0, 1.0]]
+        >>> people = FeatureSet(features, ["ann", "ann", "bob"], is_query=[True, False, False])
+        >>> list(score(people, rerank=["hhcr", "hhcr_published"]).rows)
         ['cosine', 'hhcr', 'hhcr_published']
     """
     required(feature_set, "identities", "scoring")

@@ -61,24 +61,15 @@ def evaluate(
     .. math::
         \mathrm{AP} = \frac{1}{n} \sum_{i=1}^{n} \frac{i}{r_i}, \qquad \mathrm{INP} = \frac{n}{r_n}.
 
-    ==============  ====================================================  ==================
-    ``protocol``    Excluded                                              CMC counts
-    ==============  ====================================================  ==================
-    ``"standard"``  same identity and camera, if cameras are given        items
-    ``"llcm"``      the same                                              each identity once
-    ``"sysu"``      every camera-2 item, for a camera-3 query             each identity once
-    ==============  ====================================================  ==================
-
     The work is done in blocks of rows, and on the GPU for a CUDA tensor.
 
     Args:
         distances: (Q, G), smaller is closer. Infinity is allowed; NaN is not.
         query_ids: (Q,) numbers or strings.
         gallery_ids: (G,) labels of the same kind.
-        query_cameras: (Q,) numbers or strings. The SYSU rule needs its camera numbers, 1 to 6.
-        gallery_cameras: (G,) likewise.
-        protocol: The rule; by default ``"standard"``. With SYSU-MM01's or LLCM's cameras it must
-            be named, since those benchmarks have rules of their own.
+        query_cameras, gallery_cameras: Likewise. The SYSU rule needs its camera numbers, 1 to 6.
+        protocol: ``"standard"`` (the default), ``"llcm"`` or ``"sysu"``; see :doc:`/scoring`. With
+            SYSU-MM01's or LLCM's cameras it must be named.
         max_rank: The length of the CMC curve, which stays level past the gallery's end.
 
     Example:

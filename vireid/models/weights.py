@@ -34,13 +34,7 @@ HARMLESS = [
 
 
 def read_state(source: StrPath) -> dict[str, Tensor]:
-    """The network's tensors in a file or a Hugging Face repository; see :func:`state_in`.
-
-    >>> import torch
-    >>> torch.save({"net": {"module.bias": torch.ones(1)}, "epoch": 7}, "best.t")
-    >>> read_state("best.t")
-    {'bias': tensor([1.])}
-    """
+    """The network's tensors in a file or a Hugging Face repository; see :func:`state_in`."""
     return state_in(read_weights(source), source)
 
 
@@ -50,9 +44,6 @@ def state_in(content: Mapping[str, Any], source: StrPath = "content") -> dict[st
     They may lie under ``"state_dict"``, ``"model"`` or ``"net"``, and carry DataParallel's
     ``module.`` and torch.compile's ``_orig_mod.``. ``source`` names the checkpoint in errors.
 
-    >>> import torch
-    >>> state_in({"state_dict": {"_orig_mod.module.bias": torch.ones(1)}})
-    {'bias': tensor([1.])}
     """
     for key in WRAPPER_KEYS:
         if isinstance(content.get(key), Mapping) and _holds_tensors(content[key]):

@@ -37,9 +37,7 @@ class AFE(nn.Module):
     Args:
         channels: Channels of the shape map.
         appearance_channels: Channels of the appearance map, if different.
-        inner_channels: Width of the attention.
-        softmax: Normalise the attention with a softmax.
-        norm_layer: Makes the layer in BN's place from a channel count.
+        inner_channels, softmax, norm_layer: As for :class:`CrossAttention`.
         stages: The paper's Table 8. With 1, the first line is left out, so ``fused`` is the shape
             map. Each stage past 2 repeats the second line with its last result as the query.
 

@@ -21,9 +21,7 @@ class ISR(nn.Module):
     Args:
         channels: Channels of the shape map.
         appearance_channels: Channels of the appearance map, if different.
-        inner_channels: Width of the attention.
-        softmax: Normalise the attention with a softmax.
-        norm_layer: Makes the layer in BN's place from a channel count.
+        inner_channels, softmax, norm_layer: As for :class:`CrossAttention`.
 
     Example:
         >>> import torch

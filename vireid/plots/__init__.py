@@ -3,8 +3,6 @@
 They need the ``plot`` extra. None uses pyplot, so they work without a display and keep no state.
 Given ``ax``, a function draws there and returns the figure that holds it.
 
-A new figure's ``savefig`` embeds TrueType fonts in PDF and EPS, where matplotlib's default is the
-Type 3 that publishers refuse. Your own figures, and ``PdfPages``, follow your ``rcParams``.
 """
 
 from vireid.plots._charts import plot_cmc, plot_distances, plot_tsne

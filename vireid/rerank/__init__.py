@@ -1,7 +1,8 @@
 """Re-ranking: features in, better distances out.
 
-Every function takes ``(Q, D)`` query and ``(G, D)`` gallery features and returns ``(Q, G)``
-distances. Start with :func:`hhcr`, which needs no tuning.
+Every function takes ``(Q, D)`` query and ``(G, D)`` gallery features, and returns ``(Q, G)``
+float32 distances of the same kind as the query. Cameras are one number or string for each row.
+Start with :func:`hhcr`, which needs no tuning.
 """
 
 from collections.abc import Callable

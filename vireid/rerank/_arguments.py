@@ -43,7 +43,6 @@ class HHCRSettings:
         anchor: False does not lean on cosine similarity when few people are queried.
 
     Example:
-        >>> from vireid.rerank import hhcr_trials
         >>> (trial,) = hhcr_trials([[1, 0]], [[[1, 1], [0, 1]]], k1=2)
         >>> trial.settings.published, trial.settings.k1, trial.settings.k2, trial.settings.lam
         (True, 2, 2, 0.3)

@@ -35,12 +35,8 @@ def hhcr(
 ) -> Any:
     """Re-rank with heterogeneous and homogeneous consistency.
 
-    There are two methods, and :doc:`/reranking` gives the formulas of both.
-
-    - **The default is this library's own.** It keeps the paper's two ideas, has no k, and adds
-      several steps. Do not report its scores as the paper's.
-    - ``published=True``, or any k, runs **the paper's equations** (arXiv:2603.16165) and nothing
-      else. Each k that is left out is chosen from the features.
+    **The default is this library's own method**, so do not report its scores as the paper's.
+    ``published=True``, or any k, runs the paper's equations. :doc:`/reranking` gives both.
 
     Both are transductive: a query's row depends on the other queries. For independent answers, use
     :class:`PreparedGallery`.
@@ -62,7 +58,6 @@ def hhcr(
         MemoryError: If the result would not fit in memory. Use :func:`hhcr_topk` then.
 
     Example:
-        >>> from vireid.rerank import hhcr
         >>> query, gallery = [[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]]
         >>> hhcr(query, gallery).argmin(axis=1)
         array([2, 0])
@@ -91,7 +86,6 @@ def hhcr_topk(
         ``(Q, k)`` distances and gallery indices, closest first.
 
     Example:
-        >>> from vireid.rerank import hhcr_topk
         >>> hhcr_topk([[1.0, 0.1]], [[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]], 2).indices
         array([[2, 0]])
     """
@@ -117,7 +111,6 @@ def hhcr_trials(
     are those of :func:`hhcr`. The result is an iterator that computes one trial at a time.
 
     Example:
-        >>> from vireid.rerank import hhcr_trials
         >>> galleries = [[[0.0, 1.0], [1.0, 0.0]], [[1.0, 0.0], [0.0, 1.0], [-1.0, 0.0]]]
         >>> [int(trial.distances.argmin()) for trial in hhcr_trials([[1.0, 0.1]], galleries)]
         [1, 0]

@@ -34,17 +34,11 @@ def gnn(query: Array, gallery: Array, *, k1: int = 26, k2: int = 7, lam: float =
     As in the original, ``k2=1`` skips both rounds, scaling included.
 
     Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
         k1: Graph edges of an item, its own among them.
         k2: Rows summed, the item's own among them.
         lam: :math:`\lambda`, from 0 to 1.
 
-    Returns:
-        ``(Q, G)`` float32 distances, of the same kind as ``query``.
-
     Example:
-        >>> from vireid.rerank import gnn
         >>> gnn([[1.0, 0.1]], [[0.0, 1.0], [1.0, 0.0]], k1=2, k2=2).argmin(axis=1)
         array([1])
     """
@@ -77,22 +71,15 @@ def camera_gnn(
 
     .. math:: d = -A_q A_g^\top.
 
-    The defaults are CEIL's for SYSU-MM01. It uses (21, 10, 0.4) on RegDB and (19, 5, 0.7) on LLCM.
+    Unconnected pairs tie at 0. The defaults are CEIL's for SYSU-MM01. It uses (21, 10, 0.4) on
+    RegDB and (19, 5, 0.7) on LLCM.
 
     Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
-        query_cameras: ``(Q,)`` numbers or strings.
-        gallery_cameras: ``(G,)`` labels of the same kind.
         k1: Graph edges of an item, its own among them.
         k2: Rows summed, the item's own among them.
         same_camera_weight: :math:`a`.
 
-    Returns:
-        ``(Q, G)`` float32 distances, of the same kind as ``query``. Unconnected pairs tie at 0.
-
     Example:
-        >>> from vireid.rerank import camera_gnn
         >>> query, gallery = [[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [1.0, 0.0]]
         >>> cameras = {"query_cameras": [3, 6], "gallery_cameras": [1, 1]}
         >>> camera_gnn(query, gallery, **cameras, k1=2, k2=2).argmin(axis=1)
@@ -134,21 +121,13 @@ def gcr(
     with rows scaled to unit length. The result is the cosine distance of the last features.
 
     Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
-        query_cameras: ``(Q,)`` numbers or strings.
-        gallery_cameras: ``(G,)`` labels of the same kind.
         k1: Neighbours from any camera, the item itself among them.
         k2: Neighbours from other cameras, the item itself among them.
         beta: :math:`\beta`, at least 0.03.
         alpha: :math:`\alpha`, from 0 to 1.
         rounds: How often to search and average.
 
-    Returns:
-        ``(Q, G)`` float32 distances, of the same kind as ``query``.
-
     Example:
-        >>> from vireid.rerank import gcr
         >>> query, gallery = [[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [1.0, 0.0]]
         >>> gcr(query, gallery, query_cameras=[3, 6], gallery_cameras=[1, 1]).argmin(axis=1)
         array([1, 0])
@@ -190,17 +169,11 @@ def ecn(query: Array, gallery: Array, *, k: int = 25, t: int = 3, u: int = 8) ->
     or the cosine distance where that is zero.
 
     Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
         k: Length of the lists compared, the item itself included.
         t: First-hop neighbours, besides the item itself.
         u: Second-hop neighbours of each; the paper's q.
 
-    Returns:
-        ``(Q, G)`` float32 distances, of the same kind as ``query``.
-
     Example:
-        >>> from vireid.rerank import ecn
         >>> query, gallery = [[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [1.0, 0.0]]
         >>> ecn(query, gallery, k=2, t=1, u=1).argmin(axis=1)
         array([1, 0])
@@ -235,16 +208,10 @@ def aim(query: Array, gallery: Array, *, k1: int = 8, k2: int = 2) -> Any:
     indoors and (20, 6) for multi-shot.
 
     Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
         k1: Similarities kept, a gallery item's own among them.
         k2: Rows averaged, the item's own among them; at most ``k1`` are.
 
-    Returns:
-        ``(Q, G)`` float32 distances, of the same kind as ``query``.
-
     Example:
-        >>> from vireid.rerank import aim
         >>> aim([[1.0, 0.1]], [[0.0, 1.0], [1.0, 0.0]]).argmin(axis=1)
         array([1])
     """
@@ -269,16 +236,10 @@ def alpha_qe(query: Array, gallery: Array, *, k: int = 5, alpha: float = 3.0) ->
     similarity weighs 0 if :math:`\alpha` is fractional, where the original gives NaN.
 
     Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
         k: Features summed, the item's own among them.
         alpha: :math:`\alpha`, at least 0.
 
-    Returns:
-        ``(Q, G)`` float32 distances, of the same kind as ``query``.
-
     Example:
-        >>> from vireid.rerank import alpha_qe
         >>> alpha_qe([[1.0, 0.1]], [[0.0, 1.0], [1.0, 0.0]]).argmin(axis=1)
         array([1])
     """

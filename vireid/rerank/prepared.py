@@ -45,7 +45,6 @@ class PreparedGallery:
         centre: This and the keywords after it each switch one step off when False.
 
     Example:
-        >>> from vireid.rerank import PreparedGallery
         >>> prepared = PreparedGallery([[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]])
         >>> prepared.topk([[1.0, 0.1]], 2).indices
         array([[2, 0]])

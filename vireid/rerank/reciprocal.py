@@ -34,18 +34,12 @@ def k_reciprocal(
     .. math:: (1 - \lambda) \left(1 - \frac{m}{2 - m}\right) + \lambda d_{qg}.
 
     Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
         k1: Neighbours that may be reciprocal, besides the item itself.
         k2: Rows averaged, the item's own among them.
         lam: :math:`\lambda`, from 0 to 1.
         query_only: Draw every list from the queries alone, as MPANet does.
 
-    Returns:
-        ``(Q, G)`` float32 distances, of the same kind as ``query``.
-
     Example:
-        >>> from vireid.rerank import k_reciprocal
         >>> k_reciprocal([[1.0, 0.1]], [[0.0, 1.0], [1.0, 0.0]], k1=1, k2=1).argmin(axis=1)
         array([1])
     """
@@ -85,21 +79,13 @@ def ca_jaccard(
     :math:`d` is squared once more.
 
     Args:
-        query: ``(Q, D)`` features.
-        gallery: ``(G, D)`` features.
-        query_cameras: ``(Q,)`` numbers or strings.
-        gallery_cameras: ``(G,)`` labels of the same kind.
         k1_intra: The first ``k1_intra + 1`` of the intra ranking may be reciprocal.
         k1_inter: Likewise for the inter ranking.
         k2_intra: Rows averaged from the intra ranking, the item's own among them.
         k2_inter: Rows averaged from the inter ranking.
         lam: :math:`\lambda`, from 0 to 1.
 
-    Returns:
-        ``(Q, G)`` float32 distances, of the same kind as ``query``.
-
     Example:
-        >>> from vireid.rerank import ca_jaccard
         >>> query, gallery = [[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [1.0, 0.0]]
         >>> ca_jaccard(query, gallery, query_cameras=[3, 6], gallery_cameras=[1, 1]).argmin(axis=1)
         array([1, 0])

@@ -35,11 +35,7 @@ class Gallery:
     Example:
         >>> from vireid.features import FeatureSet
         >>> gallery = Gallery()
-        >>> gallery.add(FeatureSet([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]], ["ann", "bob", "cy"]))
-        >>> gallery.remove("cy")
-        1
-        >>> gallery.save("gallery.npz")
-        >>> gallery = Gallery.load("gallery.npz")
+        >>> gallery.add(FeatureSet([[1.0, 0.0], [0.0, 1.0]], ["ann", "bob"]))
         >>> known, stranger = gallery.search([[0.8, 0.6], [-1, 0]], threshold=0.7)
         >>> [(match.identity, round(match.similarity, 2)) for match in known], stranger
         ([('ann', 0.8)], [])

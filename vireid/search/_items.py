@@ -26,18 +26,15 @@ class Items:
     """Unit features, with a column for each label. Rows past the length are spare room.
 
     One more column, ``hashes``, finds equal features quickly.
-
-    Attributes:
-        aliases: By row, the ``paths`` of an item's copies and the ``name`` it was synced under.
-        home: Where the relative paths of an opened file start.
     """
 
     def __init__(self, device: torch.device | str) -> None:
         self._features = torch.empty(0, 0, dtype=torch.float32, device=working_device(device))
         self._labels: Labels = {}
         self._size = 0
+        # By row, the "paths" of an item's copies and the "name" that it was synced under.
         self.aliases: dict[int, dict[str, Any]] = defaultdict(dict)
-        self.home = Path.cwd()
+        self.home = Path.cwd()  # Where the relative paths of an opened file start.
 
     def __len__(self) -> int:
         return self._size

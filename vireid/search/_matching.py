@@ -38,17 +38,11 @@ class Match(NamedTuple):
 
 
 class Matcher(NamedTuple):
-    """One kind of search.
-
-    Attributes:
-        items: What is searched.
-        bar: The least cosine that counts: one for all items, or one for each.
-        prepared: Orders the items, in place of their cosines.
-    """
+    """One kind of search."""
 
     items: Items
-    bar: float | Tensor
-    prepared: PreparedGallery | None
+    bar: float | Tensor  # The least cosine that counts: one for all items, or one for each.
+    prepared: PreparedGallery | None  # Orders the items, in place of their cosines.
 
     def matches(self, queries: Tensor, k: int, per_person: bool) -> list[list[Match]]:
         # One person's items may fill the list, so look deeper until it holds enough people.

@@ -1,10 +1,6 @@
 """Whom a model trained on. Testing, validation and fine-tuning all ask here.
 
-A model knows digests of its training pictures, and a run knows the people's names too. In a folder:
-
-- If some pictures match, it is the same dataset. Those people and their namesakes are trained.
-- If none does, and the names are known and all new, nobody is.
-- Otherwise it may be a converted copy or another site, and the user must say which.
+The manual's "People whom the model trained on" gives the rule.
 """
 
 import hashlib
@@ -60,21 +56,13 @@ def training_part(records: Sequence[Record]) -> set[Label]:
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """What is known of a model's training people. Every field may be unknown.
-
-    Attributes:
-        dataset: The dataset's name.
-        root: Where it was.
-        split: RegDB's split.
-        cohorts: The model's own people, and then those of each model that it was fine-tuned from.
-        presumed: Picks the training people from a dataset's records, where nothing else tells.
-    """
+    """What is known of a model's training people. Every field may be unknown."""
 
     dataset: str | None = None
     root: str | None = None
-    split: int | None = None
-    cohorts: Sequence[Cohort] = (Cohort((), ()),)
-    presumed: Callable[[Sequence[Record]], set[Label]] = training_part
+    split: int | None = None  # RegDB's.
+    cohorts: Sequence[Cohort] = (Cohort((), ()),)  # Its own, then those of its starting weights.
+    presumed: Callable[[Sequence[Record]], set[Label]] = training_part  # Where nothing else tells.
 
     @classmethod
     def of(cls, trained: Dataset | Sequence[Record]) -> "TrainingSet":
@@ -94,11 +82,7 @@ class TrainingSet:
         return {mark for cohort in self.cohorts for mark in cohort.marks}
 
     def recognise(self, records: Sequence[Record], same_people: bool | None = None) -> list[bool]:
-        """For each record, whether the model trained on its person.
-
-        Raises:
-            UnknownPeopleError: If that depends on ``same_people``, which is None.
-        """
+        """For each record, whether the model trained on its person; or UnknownPeopleError."""
         groups = defaultdict(list)
         for record in records:
             groups[record.source and record.source.root].append(record)

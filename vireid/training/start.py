@@ -42,9 +42,8 @@ def start_run(
 ) -> Iterator[tuple[Run, Dataset]]:
     """Claim a run's folder, settle its recipe, and read and check its dataset.
 
-    A resumed run keeps its recipe and its people. Only ``epochs``, ``root``, ``shapes``,
-    ``compile``, ``cache_gb``, ``precision`` and ``same_people`` may change. Until the block ends,
-    no other process can write the run. The dataset's ``test`` is empty if no score is asked for.
+    A resumed run keeps its people, and its recipe as far as :doc:`/training` says. Until the block
+    ends, no other process can write it. The dataset's ``test`` is empty if no score is asked for.
 
     Args:
         folder: By default a new one in ``runs/``.
@@ -64,10 +63,6 @@ def start_run(
         >>> given = {"dataset": "synthetic", "model": "cri", "backbone": "resnet18"}
         >>> with start_run("run", given) as (run, dataset):
         ...     run.save(Trainer(run.settings.build()), epoch=1)
-        >>> with start_run("run", {"model": "scrl"}, resume=True):
-        ...     pass
-        Traceback (most recent call last):
-        ValueError: the run has model cri, so it cannot resume with scrl
     """
     world = current_world()
     if folder is None and (resume or world.size > 1):

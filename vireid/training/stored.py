@@ -148,9 +148,8 @@ def _exported(path: Path, header: dict[str, Any], weights: dict[str, Tensor]) ->
 def load_trained(model: ReIDModel, source: StrPath) -> list[str]:
     """Start a model from a trained one, to fine-tune it on new people.
 
-    The two need only share a backbone, and for a timm transformer the image size. Classifiers and a
-    metric loss's weights never load. A stream that the source lacks starts as a copy of the
-    appearance stream, and other blocks stay new. What was left out, and what stays new, is logged.
+    The two need only share a backbone. Classifiers and a metric loss's weights never load. A stream
+    that the source lacks starts as a copy of the appearance stream. What stays new is logged.
 
     Args:
         model: Gets the weights.

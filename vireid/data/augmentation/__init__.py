@@ -64,7 +64,6 @@ def augment(
         images: uint8 ``(B, 3, H, W)`` or ``(B, T, 3, H, W)``.
         shapes: uint8, laid out like the images with one channel.
         recipe: ``"scrl"``, ``"cri"`` or ``"agw"``. For CAJ's, see :func:`augment_batch`.
-        generator: The source of randomness, on the images' device.
 
     Example:
         >>> import torch

@@ -34,7 +34,6 @@ def crop_and_flip(
         padding: Pixels on each side. By default the papers' 10, and proportionally fewer for images
             narrower than their 144 pixels.
         mirror: Pad by mirroring, as SAAI does, and not with zeros.
-        generator: The source of randomness, on the images' device.
 
     Example:
         >>> import torch
@@ -73,7 +72,6 @@ def channel_random_erasing(
     Args:
         images: Normalised RGB floats.
         probability: That an image is erased.
-        generator: The source of randomness, on the images' device.
 
     Example:
         >>> import torch
@@ -97,7 +95,6 @@ def random_erasing(
     Args:
         images: Normalised floats, with any number of channels.
         probability: That an image is erased.
-        generator: The source of randomness, on the images' device.
 
     Example:
         >>> import torch
@@ -119,7 +116,6 @@ def channel_adaptive_grey(images: Tensor, *, generator: Generator | None = None)
 
     Args:
         images: Normalised RGB floats.
-        generator: The source of randomness, on the images' device.
 
     Example:
         >>> import torch
@@ -142,7 +138,6 @@ def channel_exchange(images: Tensor, *, generator: Generator | None = None) -> T
 
     Args:
         images: RGB of any type. CAJ applies it after normalising.
-        generator: The source of randomness, on the images' device.
 
     Example:
         >>> import torch
@@ -161,7 +156,6 @@ def random_channel_copy(
     Args:
         images: RGB of any type. SAAI applies it before normalising.
         probability: That an image is changed. The three channels are equally likely.
-        generator: The source of randomness, on the images' device.
 
     Example:
         >>> import torch

@@ -20,19 +20,10 @@ VCM_MIN_FRAMES = 12
 
 
 def read_sysu(root: StrPath, shapes: StrPath | None = None) -> Dataset:
-    """Read SYSU-MM01. Training uses the training and validation identities.
-
-    ``dataset.protocol(mode=, shots=, convention=)`` takes the options of
-    :func:`~vireid.protocols.sysu_protocol`; its default is all-search, single-shot, with seeded
-    galleries. The official galleries need the owners' ``rand_perm_cam.mat`` in ``exp/``.
+    """Read SYSU-MM01. ``dataset.protocol`` takes :func:`~vireid.protocols.sysu_protocol`'s options.
 
     Args:
         root: The folder that holds ``cam1`` … ``cam6`` and ``exp``.
-        shapes: A folder of shape maps that mirrors ``root``.
-
-    Raises:
-        FileNotFoundError: If a folder, list, image or training shape map is missing.
-        ValueError: If a list is malformed, or training and test identities overlap.
 
     Example:
         >>> read_sysu("SYSU-MM01")
@@ -54,13 +45,10 @@ def read_sysu(root: StrPath, shapes: StrPath | None = None) -> Dataset:
 def read_regdb(root: StrPath, shapes: StrPath | None = None, *, split: int = 1) -> Dataset:
     """Read one of RegDB's ten splits. Each split needs a model of its own.
 
-    ``dataset.protocol(query="visible")`` searches all thermal test images with all visible ones
-    and excludes nothing; ``query="infrared"`` is the other direction. Identities are the folder
-    numbers. The visible camera is 1 and the thermal one 2.
+    Identities are the folder numbers. The visible camera is 1 and the thermal one 2.
 
     Args:
         root: The folder that holds ``Visible``, ``Thermal`` and ``idx``.
-        shapes: A folder of shape maps that mirrors ``root``.
         split: From 1 to 10.
 
     Example:
@@ -80,15 +68,10 @@ def read_regdb(root: StrPath, shapes: StrPath | None = None, *, split: int = 1) 
 
 
 def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
-    """Read LLCM.
-
-    ``dataset.protocol(query=, variant=)`` takes the options of
-    :func:`~vireid.protocols.llcm_protocol`; its default is the original protocol, infrared to
-    visible.
+    """Read LLCM. ``dataset.protocol`` takes :func:`~vireid.protocols.llcm_protocol`'s options.
 
     Args:
         root: The folder that holds ``idx``, ``test_vis``, ``test_nir`` and the training images.
-        shapes: A folder of shape maps that mirrors ``root``.
 
     Example:
         >>> read_llcm("LLCM")
@@ -119,13 +102,8 @@ def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
 def read_vcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
     """Read HITSZ-VCM. Each record is a tracklet; those under 12 frames are dropped, as in MITML.
 
-    ``dataset.protocol(query="infrared")`` searches all visible test tracklets with all infrared
-    ones; ``query="visible"`` is the other direction.
-
     Args:
-        root: The folder that holds the identity folders, directly or under ``data`` or ``Train``
-            and ``Test``. The index files are in ``info`` or beside the identity folders.
-        shapes: A folder of shape maps that mirrors ``root``.
+        root: The folder that holds one of the layouts in :doc:`/datasets`.
 
     Example:
         >>> read_vcm("HITSZ-VCM")

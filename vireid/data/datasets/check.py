@@ -88,9 +88,7 @@ def check_dataset(
 ) -> DatasetReport:
     """Count a dataset, and decode every image and shape map in it.
 
-    A shape map is blank if the body covers under 1% of it. A deep picture is flat if its values
-    shrink to 32 grey levels or fewer. A reader refuses a dataset that lacks files; check the
-    ``dataset`` attribute of its :class:`MissingFilesError` to list them all.
+    :ref:`The manual <checking>` says what counts as a fault, and how to list all missing files.
 
     Args:
         dataset: From any reader.

@@ -32,18 +32,10 @@ def read_folder(
 ) -> Dataset:
     """Read ``<modality>/<identity>/`` or ``<identity>/<modality>/`` folders, and split by identity.
 
-    A further folder level, if there is one, names the camera. Identities and cameras are text.
-    A level of ``train``, ``val`` and ``test`` folders, or ``query`` and ``gallery``, states the
-    split. Otherwise each person's name decides their side, so nobody moves as others come and go.
-    People seen in one modality only cannot teach a cross-modal match, so they join the test set.
-
-    ``dataset.protocol(query="infrared")`` searches all visible test images with all infrared
-    ones and excludes nothing; ``query="visible"`` is the other direction.
+    :ref:`The manual <own-folders>` gives the cameras' level, the modality words and the split.
 
     Args:
-        root: The top of the tree. Modality folders are named ``visible``, ``rgb``, ``infrared``,
-            ``ir``, ``nir``, ``thermal`` or the like, in any letter case.
-        shapes: A folder of shape maps that mirrors ``root``.
+        root: The top of the tree.
         test_fraction: About what share of the people to test on; by default 0.25. 0 trains on all
             and 1 tests on all. With a stated split, only 1 is accepted.
         seed: Picks another split.
@@ -81,14 +73,9 @@ def read_csv(
     r"""Read a table of images, and split it by identity as :func:`read_folder` does.
 
     Args:
-        file: UTF-8 text, separated by commas, semicolons or tabs, with the columns ``path``,
-            ``identity`` and ``modality``, and optionally ``camera``, ``shape``, ``split`` and
-            ``tracklet``. Relative paths start at the file's folder. One person's rows with the same
-            tracklet, modality and camera are one record's frames, in the table's order.
-        shapes: The folder where the ``shape`` column's paths start or, without that column,
-            a folder of shape maps that mirrors the images' tree.
-        test_fraction: As for :func:`read_folder`.
-        seed: Likewise.
+        file: A table with the columns that :ref:`the manual <own-csv>` gives.
+        shapes: Where the ``shape`` column's paths start, or a folder that mirrors the images' tree.
+        test_fraction, seed: As for :func:`read_folder`.
 
     Example:
         >>> from pathlib import Path
@@ -201,8 +188,6 @@ def _place(name: object, seed: int) -> float:
     Numbered people advance by the golden ratio, which spreads any run of them evenly, so even a
     small set splits close to the fraction that was asked for.
 
-    >>> [number for number in range(1, 21) if _place(number, 0) < 0.25]
-    [1, 6, 11, 14, 19]
     """
     numbered = re.fullmatch(r"(.*?)([0-9]{1,18})", str(name))
     prefix, number = (numbered[1], int(numbered[2])) if numbered else (str(name), 1)

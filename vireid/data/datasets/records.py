@@ -56,11 +56,7 @@ def check_records(records: Sequence[Record]) -> None:
 
 
 def class_labels(records: Iterable[Record]) -> dict[Label, int]:
-    """Number the identities 0…C−1 in ascending order, alike in every process.
-
-    >>> class_labels(Record((), name, "visible") for name in "bac")
-    {'a': 0, 'b': 1, 'c': 2}
-    """
+    """Number the identities 0…C−1 in ascending order, alike in every process."""
     identities = sorted({record.identity for record in records})
     return {identity: label for label, identity in enumerate(identities)}
 

@@ -32,26 +32,17 @@ def load_image(
 ) -> np.ndarray:
     """Load a picture as upright 8-bit RGB. It is safe to call from several threads.
 
-    Grey is repeated in three channels, transparency is dropped and EXIF rotation is applied.
-    Values in [0, 1] are levels from black to white, and so are whole numbers to 255. Any other
-    picture, such as 16-bit thermal data, is stretched from its darkest value to its brightest,
-    disregarding dead pixels, padding, telemetry and no-data borders.
+    :ref:`The manual <image-formats>` says how deep pictures, such as 16-bit ones, are stretched.
 
     Args:
         source: A file, a PIL image, an ``(H, W, C)`` array or a ``(C, H, W)`` tensor, which is left
             as it is. An array gives what its file gives.
         size: ``(height, width)`` to resize to, each at most 8,192.
         resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
-        value_range: The values that become black and white in a grey picture of over 8 bits, in
-            place of the rules above.
+        value_range: The values that become black and white in a grey picture of over 8 bits.
 
     Returns:
         A new uint8 array of shape ``(height, width, 3)``.
-
-    Raises:
-        FileNotFoundError: If the file is missing.
-        ValueError: If it is truncated, too large, not one picture, or needs the ``thermal`` extra
-            and that is not installed.
 
     Example:
         >>> import numpy as np

@@ -16,23 +16,16 @@ MOST_BORDER = 0.75  # The share of a map's border that may be other than backgro
 def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray:
     r"""Load a shape map as a silhouette. It is safe to call from several threads.
 
-    Grey silhouettes are kept as they are. In a map of class indices (a palette PNG, or a grey one
-    whose values stay below 64) every class but 0 is body. A ``.npy`` file of ``(H, W, classes)``
-    probabilities, or of logits :math:`z`, gives the soft silhouette
+    A ``.npy`` file of ``(H, W, classes)`` probabilities, or of logits :math:`z`, gives
 
     .. math:: 255 \, (1 - \operatorname{softmax}(z)_0).
 
     Args:
-        path: An image or ``.npy`` file, told apart by content.
+        path: An image or ``.npy`` file, of a kind that :doc:`/shape_maps` lists.
         size: ``(height, width)`` to resize to, bilinearly.
 
     Returns:
         A new uint8 array of shape ``(height, width)``, where 0 is background and 255 is body.
-
-    Raises:
-        FileNotFoundError: If the file is missing.
-        ValueError: If it is truncated, or not a shape map. That includes one whose border is mostly
-            body, and class numbers beside an "ignore" label of 255.
 
     Example:
         >>> import numpy as np

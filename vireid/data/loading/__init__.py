@@ -70,8 +70,7 @@ class ImageDataset(data.Dataset[Batch | BatchWithoutShapes]):
     Args:
         records: What to load.
         image_size: ``(height, width)``.
-        resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
-        value_range: As for :func:`load_image`.
+        resample, value_range: As for :func:`load_image`.
         shapes: Also load the shape maps. By default, if every record has them.
         frames: How many to take of each tracklet; by default six, as in MITML.
 
@@ -156,7 +155,6 @@ class Loader:
         **options: ``resample``, ``value_range`` and ``frames``, as for :class:`ImageDataset`.
 
     Example:
-        >>> from vireid.data import synthetic_dataset
         >>> records = synthetic_dataset(train_identities=2, test_identities=1).train
         >>> (batch,) = Loader(records, (64, 32), shapes=True).batches([[0, 5, 9]])
         >>> batch.images.shape, batch.shapes.shape

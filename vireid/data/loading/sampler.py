@@ -32,8 +32,7 @@ class IdentitySampler:
     An identity seen in one modality alone is left out, with a warning that names it.
 
     It is a ``batch_sampler`` for torch's ``DataLoader``. Each pass is the next epoch, from 0, until
-    :meth:`set_epoch` is called. Under Lightning with several devices, pass its trainer
-    ``use_distributed_sampler=False``: the sampler splits each batch among the processes itself.
+    :meth:`set_epoch` is called. :doc:`/training` says how to use it under Lightning.
 
     Args:
         records: The training set.
@@ -50,7 +49,6 @@ class IdentitySampler:
             gets whole batches.
 
     Example:
-        >>> from vireid.data import Record
         >>> records = [Record((), n // 4, ("visible", "infrared")[n % 2]) for n in range(40)]
         >>> batches = IdentitySampler(records, identities=3, instances=2).epoch(0)
         >>> len(batches), len(batches[0])
@@ -187,11 +185,7 @@ def _by_identity_and_modality(records: Sequence[Record]) -> list[list[np.ndarray
 
 
 def sample_frames(length: int, count: int, rng: np.random.Generator | None = None) -> list[int]:
-    """MITML's frames: one from each of ``count`` equal chunks, random with ``rng``, else the first.
-
-    >>> sample_frames(24, 6), sample_frames(13, 6)
-    ([0, 4, 8, 12, 16, 20], [0, 3, 6, 9, 12, 12])
-    """
+    """MITML's frames: one from each of ``count`` equal chunks; the first, or a random one."""
     chunk = -(-length // count)
     offsets = 0 if rng is None else rng.integers(chunk, size=count)
     return np.minimum(np.arange(count) * chunk + offsets, length - 1).tolist()

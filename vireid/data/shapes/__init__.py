@@ -61,8 +61,7 @@ def make_shapes(
 ) -> ShapeMaps:
     """Write a soft silhouette for every image under ``root``, and a ``contact_sheet.png``.
 
-    Call it again to carry on after an interruption, or when images have been added or changed.
-    A map that you have corrected stays until its image changes. See :doc:`/shape_maps`.
+    Call it again to carry on, or when images have changed. See :doc:`/shape_maps`.
 
     Args:
         root: The images.
@@ -77,11 +76,6 @@ def make_shapes(
         value_range: As for :func:`load_image`.
         device: By default the GPU, if there is one.
         progress: Show a progress bar; by default for several batches, if tqdm is installed.
-
-    Raises:
-        FileExistsError: If ``output`` holds other pictures, or maps made with other settings.
-        FileNotFoundError: If the default model cannot be downloaded.
-        ValueError: If ``weights``, ``classes`` or ``size`` comes without a ``model``.
 
     Example:
         >>> import torch

@@ -35,9 +35,8 @@ class Backbone:
             name; N counts tokens. It is worked out from the network, and asked for if that fails.
         call: ``call(network, images, infrared)`` runs a network that takes other arguments. The
             visible images come first.
-        mean: The channel means that the network expects, if not ImageNet's. The model still takes
-            ImageNet-normalised images, and converts them.
-        deviation: Likewise.
+        mean, deviation: The normalisation that the network expects, if not ImageNet's. The model
+            still takes ImageNet-normalised images, and converts them.
 
     Example:
         >>> import torch, torchvision

@@ -22,17 +22,11 @@ _running = threading.local()
 
 
 class Reading(NamedTuple):
-    """One pass of the appearance stream.
+    """One pass of the appearance stream."""
 
-    Attributes:
-        early: The maps that ISR draws on.
-        last: The last stage's map.
-        replay: Runs a copy of the last stage on that stage's inputs.
-    """
-
-    early: list[Tensor]
-    last: Tensor
-    replay: Callable[[nn.Module], Tensor]
+    early: list[Tensor]  # The maps that ISR draws on.
+    last: Tensor  # The last stage's map.
+    replay: Callable[[nn.Module], Tensor]  # Runs a copy of the last stage on that stage's inputs.
 
 
 class Chain(nn.ModuleList):
@@ -51,26 +45,16 @@ class Chain(nn.ModuleList):
 
 @dataclass
 class Taps:
-    """Where and how a network is read. It holds no layer, so one serves both streams.
+    """Where and how a network is read. It holds no layer, so one serves both streams."""
 
-    Attributes:
-        early: The layers that ISR follows.
-        last: The layers of the last stage.
-        call: Runs the network; None for ``network(images)``.
-        mean, deviation: The normalisation that the network expects.
-        method: The network's method that takes the images, if ``call`` is None.
-        fixed_size: The one image size that the network's weights are for, if that is known.
-        layouts, widths: Of each early layer's output, and of the last stage's.
-    """
-
-    early: list[str]
-    last: list[str]
-    call: Call | None
-    mean: tuple[float, ...] = MEAN
+    early: list[str]  # The layers that ISR follows.
+    last: list[str]  # The layers of the last stage.
+    call: Call | None  # Runs the network; None to give its `method` the images alone.
+    mean: tuple[float, ...] = MEAN  # The normalisation that the network expects.
     deviation: tuple[float, ...] = DEVIATION
     method: str = "__call__"
-    fixed_size: tuple[int, ...] | None = None
-    layouts: list[str] = field(default_factory=list)
+    fixed_size: tuple[int, ...] | None = None  # The one image size that its weights are for.
+    layouts: list[str] = field(default_factory=list)  # Of each of `outputs`.
     widths: list[int] = field(default_factory=list)
 
     @property

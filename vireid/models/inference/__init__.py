@@ -142,11 +142,7 @@ class InferenceNetwork(nn.Module):
     models on torchvision ResNets, wherever a block is exactly torchvision's, and the shape stream
     is dropped. A model with code of your own in it is not folded. It needs no compiler.
 
-    A precision below float32 is kept only while it agrees with float32, the aim being a cosine of
-    0.999 for every image. Up to 16 images of each batch are embedded both ways until 64 have been,
-    and then those of one batch in every 2,048 images. So is any image that overflows. If one has a
-    cosine below 0.9995, its batch and all later ones get the next slower precision: on a GPU
-    cuDNN's TF32, which is checked likewise, and last full float32.
+    A precision below float32 is kept only while it agrees with float32; see :doc:`/performance`.
 
     Args:
         model: The model, or a plain ``f(images, infrared)``, to copy. Later changes to it do not
@@ -159,7 +155,6 @@ class InferenceNetwork(nn.Module):
 
     Example:
         >>> import torch
-        >>> from vireid.models import ScRL
         >>> model = ScRL(10, "resnet18")
         >>> images, infrared = torch.randn(2, 3, 64, 32), torch.tensor([True, False])
         >>> fast = InferenceNetwork(model)(images, infrared)

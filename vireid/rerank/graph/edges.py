@@ -13,18 +13,11 @@ ABSENT = -1e4  # The bias of an edge that only fills up a list: far below any co
 
 @dataclass(frozen=True, eq=False)
 class Edges:
-    """The same number of edges from each of N items to others among them.
+    """K edges from each of N items to others among them. Some may only fill up a short list."""
 
-    Attributes:
-        ends: ``(N, K)``, rising along each row.
-        bias: ``(N, K)``, added to the similarities.
-        shares: Each edge's ``(N, K)`` weight in a mean, or None if all are equal. An edge that only
-            fills up a short list has none, and a bias that keeps it out of every maximum.
-    """
-
-    ends: Tensor
-    bias: Tensor
-    shares: Tensor | None = None
+    ends: Tensor  # (N, K), rising along each row.
+    bias: Tensor  # Added to the similarities. A filler's keeps it out of every maximum.
+    shares: Tensor | None = None  # Each edge's weight in a mean, if fillers must have none.
 
     @staticmethod
     def of(lists: list[Tensor], fillers: list[int], length: int) -> "Edges":
