@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from itertools import combinations
 
 import pytest
 import torch
@@ -8,8 +9,11 @@ from vireid.losses import (
     HeteroCentreTripletLoss,
     TripletLoss,
     WRTLoss,
+    centre_separation_loss,
+    contrastive_loss,
     hetero_centre_triplet_loss,
     sfp_feature_loss,
+    sfp_gated_loss,
     sfp_prototype_loss,
     triplet_loss,
     wrt_loss,
@@ -24,7 +28,8 @@ def hetero_centre(features, labels):
 
 
 BY_LABEL = [wrt_loss, partial(wrt_loss, form="agw"), partial(wrt_loss, form="caj"), triplet_loss]
-METRICS = [*BY_LABEL, hetero_centre]
+BY_LABEL.append(partial(centre_separation_loss, margin=2.0))
+METRICS = [*BY_LABEL, hetero_centre, contrastive_loss]
 
 
 def anchors(features, labels, own_positive=False):
@@ -98,6 +103,7 @@ def test_every_loss_is_finite_and_unaffected_by_autocast(dtype, labels, device):
     distilling = [
         lambda x, _: sfp_feature_loss(x, features),
         lambda x, y: sfp_prototype_loss(x, prototypes, y),
+        lambda x, y: sfp_gated_loss(x, features, features[:, :3], y),
     ]
     for loss in METRICS + distilling:
         inputs = features.clone().requires_grad_()
@@ -167,6 +173,55 @@ def test_sfp_terms_equal_plain_loops_and_spare_the_teacher():
     assert student.grad.any() and teacher.grad is None and prototypes.grad is None
 
 
+def cosine(a, b):
+    return math.sumprod(a, b) / math.hypot(*a) / math.hypot(*b)
+
+
+def test_the_gated_pull_equals_a_plain_loop_at_any_scale_and_spares_the_teacher():
+    student, teacher, logits = (torch.randn(4, n, requires_grad=True) for n in (5, 5, 3))
+    rows = zip(student.tolist(), teacher.tolist(), logits.tolist(), PAIRS, strict=True)
+    terms = [math.exp(z[y]) / sum(map(math.exp, z)) * (1 - cosine(s, t)) for s, t, z, y in rows]
+    loss = sfp_gated_loss(100 * student, teacher / 100, logits, PAIRS)
+    assert loss.item() == pytest.approx(mean(terms))
+    loss.backward()
+    assert student.grad.any() and teacher.grad is None and logits.grad is None
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_contrastive_loss_equals_a_plain_loop_on_any_layout(seed, device):
+    torch.manual_seed(seed)
+    features, labels = (1 + seed) * torch.randn(11, 5), torch.randint(1 + seed, (11,))
+    rows, terms = features.tolist(), []
+    for i, row in enumerate(rows):
+        powers = {j: math.exp(cosine(row, rows[j]) / 0.2) for j in range(11) if j != i}
+        own = [power for j, power in powers.items() if labels[j] == labels[i]]
+        if 0 < len(own) < len(powers):
+            terms.append(mean([-math.log(power / sum(powers.values())) for power in own]))
+    got = contrastive_loss(features.to(device), labels.to(device), temperature=0.2)
+    assert got.item() == pytest.approx(mean(terms), abs=1e-4)
+
+
+def test_contrastive_gradients_are_right_and_order_and_lengths_do_not_matter():
+    features = torch.randn(7, 3, dtype=torch.float64, requires_grad=True)
+    labels, order = torch.tensor([0, 1, 0, 2, 1, 0, 3]), torch.randperm(7)
+    assert torch.autograd.gradcheck(lambda x: contrastive_loss(x, labels), features)
+    moved = contrastive_loss(features[order] * (1 + 9 * torch.rand(7, 1)), labels[order])
+    torch.testing.assert_close(moved, contrastive_loss(features, labels))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_centre_separation_equals_a_plain_loop_on_any_layout(seed, device):
+    torch.manual_seed(seed)
+    features, labels, groups = torch.randn(11, 3), torch.randint(1 + seed, (11,)), {}
+    for row, label in zip(features.tolist(), labels.tolist(), strict=True):
+        groups.setdefault(label, []).append(row)
+    centres = {key: list(map(mean, zip(*rows, strict=True))) for key, rows in groups.items()}
+    spreads = [math.dist(row, centres[key]) for key, rows in groups.items() for row in rows]
+    gaps = [max(0, 2 - math.dist(*pair)) for pair in combinations(centres.values(), 2)]
+    got = centre_separation_loss(features.to(device), labels.to(device), margin=2)
+    assert got.item() == pytest.approx(mean(spreads) + mean(gaps), abs=1e-5)
+
+
 @pytest.mark.parametrize("loss", METRICS)
 def test_metric_losses_compile_without_a_graph_break(loss):
     features = torch.randn(4, 3)
@@ -181,6 +236,12 @@ def test_metric_losses_compile_without_a_graph_break(loss):
         (lambda: wrt_loss(torch.ones(3, 2), PAIRS), "labels"),
         (lambda: wrt_loss(torch.ones(4, 2), [0, 0, 1, 1]), "labels"),
         (lambda: WRTLoss(form="other"), "form"),
+        (lambda: contrastive_loss(torch.ones(4, 2), PAIRS, temperature=0), "temperature"),
+        (lambda: centre_separation_loss(torch.ones(4, 2), PAIRS, margin=-1), "margin"),
+        (
+            lambda: sfp_gated_loss(torch.ones(4, 2), torch.ones(1, 2), torch.eye(4), PAIRS),
+            "teacher",
+        ),
         (lambda: TripletLoss(margin=-1), "margin"),
         (lambda: HeteroCentreTripletLoss(margin=math.nan), "margin"),
         (lambda: hetero_centre_triplet_loss(torch.ones(4, 2), PAIRS, PAIRS), "infrared"),

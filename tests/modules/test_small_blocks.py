@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from vireid.modules import AFE, ISR, SFP, BNNeck, GeM
+from vireid.modules import AFE, ISR, SFP, BNNeck, GeM, Stripe
 
 
 @pytest.mark.parametrize("p", [1, 3, 4.5])
@@ -26,6 +26,25 @@ def test_gem_is_finite_in_float16(value):
     pooled.sum().backward()
     assert pooled[0, 0].item() == pytest.approx(max(value, 0), abs=1e-3)
     assert maps.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(("height", "count"), [(6, 3), (5, 2), (7, 4), (2, 3), (1, 2), (4, 1)])
+def test_a_stripe_pools_each_row_that_it_overlaps(height, count):
+    maps = torch.rand(2, 3, height, 2, dtype=torch.float64)
+    for index in range(count):
+        top, bottom = index * height / count, (index + 1) * height / count
+        rows = [row for row in range(height) if row < bottom and row + 1 > top]
+        pooled = Stripe(index, count)(maps)
+        for b, c in itertools.product(range(2), range(3)):
+            cubes = [x**3 for row in rows for x in maps[b, c, row].tolist()]
+            assert pooled[b, c].item() == pytest.approx((sum(cubes) / len(cubes)) ** (1 / 3))
+
+
+def test_stripes_of_tokens_are_those_of_their_map():
+    maps = torch.rand(2, 3, 6, 2)
+    torch.testing.assert_close(Stripe(1, 3)(maps.flatten(2).mT), Stripe(1, 3)(maps))
+    with pytest.raises(ValueError, match="count must be at least 4"):
+        Stripe(3, 3)
 
 
 def test_bnneck_standardises_and_never_shifts():

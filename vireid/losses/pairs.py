@@ -65,3 +65,10 @@ def batch_pairs(features: Tensor, labels: Tensor) -> Pairs:
     distances = (lengths[:, None] + lengths - 2 * products).clamp(min=1e-12).sqrt()
     same = labels[:, None] == labels
     return Pairs(distances, same & ~itself, ~same)
+
+
+def centres_of(features: Tensor, together: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's group mean, which keeps shapes static, and which rows are first in their group."""
+    with autocast_off(features):
+        centres = together.to(features.dtype) @ features / together.sum(1, keepdim=True)
+    return centres, ~together.tril(-1).any(1)

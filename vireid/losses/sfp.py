@@ -1,4 +1,4 @@
-"""The two terms that distil the shape stream into the SFP student."""
+"""The terms that distil the shape stream into the SFP student."""
 
 import torch
 import torch.nn.functional as F
@@ -54,3 +54,27 @@ def sfp_prototype_loss(student: Tensor, prototypes: Tensor, labels: Tensor) -> T
     check_shape("prototypes", prototypes, (prototypes.shape[0], student.shape[1]))
     with autocast_off(student):
         return F.cross_entropy(student @ prototypes.T, labels)
+
+
+def sfp_gated_loss(student: Tensor, teacher: Tensor, logits: Tensor, labels: Tensor) -> Tensor:
+    r"""Our own pull in place of Eq. 9: free of scale, and only as strong as the teacher is right.
+
+    .. math:: L = \operatorname{mean}_i\, \operatorname{softmax}(\ell_i)_{y_i}\,
+              \big(1 - \cos(\tilde f_{s,i}, \hat f_{s,i})\big)
+
+    Args:
+        student: ``(B, D)`` features, after the BNNeck.
+        teacher: Those of the shape stream. No gradient reaches them.
+        logits: The teacher's ``(B, classes)`` logits :math:`\ell`, likewise.
+        labels: ``(B,)`` class numbers.
+
+    Example:
+        >>> import torch
+        >>> sfp_gated_loss(torch.eye(2), -torch.eye(2), torch.zeros(2, 4), torch.tensor([0, 1]))
+        tensor(0.5000)
+    """
+    student, teacher = full_precision("student", student), full_precision("teacher", teacher)
+    check_shape("teacher", teacher, tuple(student.shape))
+    logits, labels = full_precision("logits", logits), class_numbers(labels, student.shape[0])
+    right = F.cross_entropy(logits.detach(), labels, reduction="none").neg().exp()
+    return (right * (1 - F.cosine_similarity(student, teacher.detach()))).mean()

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from vireid._utils.arrays import check_infrared
-from vireid._utils.precision import autocast_off
-from vireid.losses.pairs import Pairs, batch_pairs, check_labels, full_precision
+from vireid.losses.pairs import Pairs, batch_pairs, centres_of, check_labels, full_precision
 
 
 def triplet_loss(features: Tensor, labels: Tensor, *, margin: float = 0.3) -> Tensor:
@@ -19,7 +18,6 @@ def triplet_loss(features: Tensor, labels: Tensor, *, margin: float = 0.3) -> Te
 
     Args:
         features: ``(B, D)``, before any BNNeck or normalisation.
-        labels: ``(B,)`` identities, as integers.
         margin: :math:`m`. The HHCR paper states none.
 
     Example:
@@ -81,7 +79,6 @@ def hetero_centre_triplet_loss(
 
     Args:
         features: ``(B, D)``, before any BNNeck or normalisation.
-        labels: ``(B,)`` identities, as integers.
         infrared: ``(B,)`` bool.
         margin: :math:`m`.
 
@@ -96,10 +93,7 @@ def hetero_centre_triplet_loss(
     check_labels(labels, features.shape[0])
     check_infrared(infrared, features.shape[0])
     together = (labels[:, None] == labels) & (infrared[:, None] == infrared)
-    with autocast_off(features):
-        centres = together.to(features.dtype) @ features / together.sum(1, keepdim=True)
-    # Every image holds a copy of its centre, which keeps shapes static; only the first counts.
-    first = ~together.tril(-1).any(1)
+    centres, first = centres_of(features, together)
     return batch_hard(batch_pairs(centres, labels).among(first), margin)
 
 

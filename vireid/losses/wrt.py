@@ -28,7 +28,6 @@ def wrt_loss(features: Tensor, labels: Tensor, *, form: Form = "paper") -> Tenso
 
     Args:
         features: ``(B, D)``, before any BNNeck or normalisation.
-        labels: ``(B,)`` identities, as integers.
         form: ``"agw"`` is the form behind most published figures. There every anchor counts and is
             its own positive, and :math:`10^{-6}` is added to each softmax's denominator, so the
             negatives' weights fade away at distances beyond about 14. ``"caj"`` has AGW's weights,

@@ -10,5 +10,6 @@ from vireid.modules.gem import GeM
 from vireid.modules.isr import ISR
 from vireid.modules.norms import BNNeck
 from vireid.modules.sfp import SFP
+from vireid.modules.stripe import Stripe
 
-__all__ = ["AFE", "ISR", "SFP", "AFEOutput", "BNNeck", "CrossAttention", "GeM"]
+__all__ = ["AFE", "ISR", "SFP", "AFEOutput", "BNNeck", "CrossAttention", "GeM", "Stripe"]
