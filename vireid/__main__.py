@@ -49,6 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=["markdown", "latex", "csv"], default="markdown")
     add("--columns", nargs="+", action="extend", metavar="NAME", help="default: Rank-1 mAP")
     add("--decimals", type=int, metavar="N", help="digits after the point (default: 1)")
+    add("--baseline", metavar="NAME", help="add the gains over this method, with 95%% intervals")
+    add("--label", help="the table's label in LaTeX")
+    add("--no-bold", dest="bold", action="store_false", help="do not set the best scores in bold")
+    add("--no-notes", dest="notes", action="store_false", help="keep only warnings below it")
 
     check = commands.add_parser("check", help="check a dataset's counts, images and shape maps")
     check.set_defaults(run=_check)
@@ -97,8 +101,8 @@ def _table(flags: argparse.Namespace) -> int:
         named.setdefault(name, []).append(pattern)
     if "" in named and len(named) > 1:
         raise ValueError(f"expected NAME=FILE for every file or for none, got {named[''][0]}")
-    given = {"columns": flags.columns, "decimals": flags.decimals}
-    options = {name: value for name, value in given.items() if value is not None}
+    given = ("columns", "decimals", "baseline", "label", "bold", "notes")
+    options = {name: value for name in given if (value := getattr(flags, name)) is not None}
     table = results_table(named, **options)
     print(getattr(table, f"to_{flags.format}")(), end="")
     return 0

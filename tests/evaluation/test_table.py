@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.stats import ttest_ind
 
 from tests.evaluation.sets import people
 from vireid.evaluation import Report, results_table, save_reports, score
@@ -45,8 +46,8 @@ def test_runs_are_averaged_and_settings_and_rerankers_kept_apart(table):
     assert cells(table) == [
         ["Method", "Ranking", "all-search: mAP", "indoor: mAP"],
         ["Mine", "cosine", "30.0 ± 26.5", "–"],
-        ["Mine", "gnn", "40.0 ± 26.5", "–"],
-        ["Base", "cosine", "40.0", "70.0"],
+        ["Mine", "gnn", "**40.0 ± 26.5**", "–"],
+        ["Base", "cosine", "**40.0**", "70.0"],
     ]
 
 
@@ -72,7 +73,7 @@ def test_latex_spans_each_setting_over_its_columns(table):
     assert r"\begin{tabular}{llrrrr}" in lines
     assert r" &  & \multicolumn{2}{c}{all-search} & \multicolumn{2}{c}{indoor} \\" in lines
     assert r"\cmidrule(lr){3-4} \cmidrule(lr){5-6}" in lines
-    assert r"Mine & gnn & 5.0 $\pm$ 0.0 & 40.0 $\pm$ 26.5 & -- & -- \\" in lines
+    assert r"Mine & gnn & 5.0 $\pm$ 0.0 & \textbf{40.0 $\pm$ 26.5} & -- & -- \\" in lines
     assert r"For Mine: runs=3, flip=True.\par" in lines
 
 
@@ -207,3 +208,42 @@ def test_the_suffix_chooses_the_format(tmp_path):
 def test_bad_input_is_named(reports, options, message):
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         results_table(reports, **options)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_gains_and_their_intervals_are_welchs(seed):
+    rng = np.random.default_rng(seed)
+    old, new = rng.uniform(0.3, 0.5, 2 + seed), rng.uniform(0.3, 0.9, 3)
+    runs = {"Old": list(map(run, old)), "New": list(map(run, new))}
+    table = results_table(runs, columns=["mAP"], baseline="Old")
+    low, high = ttest_ind(new, old, equal_var=False).confidence_interval()
+    expected = 100 * np.array([new.mean() - old.mean(), low, high])
+    titles, first, second = spreadsheet(table)
+    assert titles[6:9] == ["mAP gain", "mAP gain from", "mAP gain to"]
+    assert second[6:9] == pytest.approx(expected, abs=1e-5) and first[6:9] == [""] * 3
+    printed = "{:+.1f} ({:+.1f} to {:+.1f})".format(*expected).replace("-", "−")
+    assert [row[2] for row in cells(table)] == ["mAP gain", "–", printed]
+
+
+def test_a_gain_is_over_the_same_ranking_and_one_run_has_no_interval():
+    runs = {"Old": run(0.5, "gnn"), "New": run(0.3, "gnn"), "Other": run(0.5, "ecn")}
+    table = results_table(runs, columns=["mAP"], baseline="Old")
+    assert [row[-1] for row in cells(table)[1:]] == ["–", "–", "−20.0", "−20.0", "+0.0", "–"]
+
+
+def test_the_best_test_scores_of_each_column_are_bold():
+    runs = {"A": run(0.5), "B": run(0.7), "C": run(0.7001), "D": run(0.9, trained_people=3)}
+    table = results_table(runs, columns=["mAP"])
+    assert [row[1] for row in cells(table)[1:]] == ["50.0", "**70.0**", "**70.0**", "90.0‡"]
+    assert table.to_latex().count(r"\textbf{70.0}") == 2
+    assert "*" not in str(results_table(runs, bold=False))
+
+
+def test_a_label_is_set_and_only_warnings_outlast_the_notes():
+    runs = {"A": run(0.5), "B": run(0.9, trained_people=3)}
+    table = results_table(runs, label="tab:main_1", notes=False)
+    assert r"\caption{Scores in per cent.}\label{tab:main_1}" in table.to_latex()
+    assert [note[:18] for note in notes(table)] == ["‡ NOT A TEST SCORE"]
+    for option in ({"label": "a}b"}, {"baseline": "C"}):
+        with pytest.raises(ValueError, match=f"^{next(iter(option))} must"):
+            results_table(runs, **option)

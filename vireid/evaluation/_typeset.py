@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Callable
 from itertools import groupby
 from typing import NamedTuple
 
@@ -47,6 +48,14 @@ class Grid(NamedTuple):
     columns: list[str]
     rows: list[list[str]]  # The names, and then a figure for each setting and column.
     notes: list[str]
+    bold: set[tuple[int, int]]  # Rows and columns.
+
+    def set_in(self, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+        """The rows, escaped, with the bold cells put into that template."""
+        return [
+            [(bold if (i, j) in self.bold else "%s") % escape(cell) for j, cell in enumerate(row)]
+            for i, row in enumerate(self.rows)
+        ]
 
 
 def markdown(grid: Grid) -> str:
@@ -54,9 +63,8 @@ def markdown(grid: Grid) -> str:
     # Markdown has no cell that spans columns, so each title repeats its setting.
     prefixes = [f"{setting}: " for setting in grid.settings] if grid.settings[1:] else [""]
     titles = [*grid.name_titles, *(prefix + name for prefix in prefixes for name in grid.columns)]
-    columns = []
-    for index, column in enumerate(zip(titles, *grid.rows, strict=True)):
-        title, *cells = map(markdown_text, column)
+    columns, rows = [], grid.set_in(markdown_text, "**%s**")
+    for index, (title, *cells) in enumerate(zip(map(markdown_text, titles), *rows, strict=True)):
         width = max(4, *map(len, [title, *cells]))
         pad, end = (str.ljust, "-") if index < len(grid.name_titles) else (str.rjust, ":")
         columns.append([pad(text, width) for text in (title, end.rjust(width, "-"), *cells)])
@@ -65,7 +73,7 @@ def markdown(grid: Grid) -> str:
     return "\n".join([grid.caption, "", *lines, "", *notes, ""])
 
 
-def latex(grid: Grid) -> str:
+def latex(grid: Grid, label: str | None) -> str:
     """A ``table`` with booktabs rules, and the notes below it."""
     left, span = len(grid.name_titles), len(grid.columns)
     head = []
@@ -76,15 +84,14 @@ def latex(grid: Grid) -> str:
         head = [_latex_row([""] * left + groups), " ".join(rules)]
     head.append(_latex_row([*grid.name_titles, *grid.columns * len(grid.settings)]))
     body = []
-    for _, rows in groupby(grid.rows, lambda row: row[: left - 1]):
+    for _, rows in groupby(grid.set_in(latex_text, r"\textbf{%s}"), lambda row: row[: left - 1]):
         body.append(r"\midrule")
-        for row in rows:
-            body.append(_latex_row([*map(latex_text, row[:left]), *map(_latex_figure, row[left:])]))
+        body += [_latex_row([*row[:left], *map(_latex_figure, row[left:])]) for row in rows]
     lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",
         r"\centering",
-        rf"\caption{{{latex_text(grid.caption)}}}",
+        rf"\caption{{{latex_text(grid.caption)}}}" + (rf"\label{{{label}}}" if label else ""),
         r"\smallskip\small",
         rf"\begin{{tabular}}{{{'l' * left}{'r' * span * len(grid.settings)}}}",
         *(r"\toprule", *head, *body, r"\bottomrule"),
@@ -102,7 +109,7 @@ def _latex_row(cells: list[str]) -> str:
 
 def _latex_figure(cell: str) -> str:
     """Its marks take no width, so that the digits of a column stay in line."""
-    return re.sub(r"(\$\\d?dagger\$)+", r"\\rlap{\\textsuperscript{\g<0>}}", latex_text(cell))
+    return re.sub(r"(\$\\d?dagger\$)+", r"\\rlap{\\textsuperscript{\g<0>}}", cell)
 
 
 def markdown_text(text: str) -> str:

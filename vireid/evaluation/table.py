@@ -3,13 +3,17 @@
 import csv
 import glob
 import io
+import math
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from pathlib import Path
 from typing import Any
+
+from scipy.special import stdtrit
 
 from vireid._utils import StrPath, check_choice, check_count
 from vireid._utils.benchmarks import look_up
@@ -47,24 +51,23 @@ class ResultsTable:
     """The result of :func:`results_table`, in per cent. ``str(table)`` is its Markdown.
 
     Attributes:
-        summaries: A :class:`Summary` for each ``(method, setting)`` that has reports.
-        columns: The figures shown for each setting, such as ``"rank1"`` and ``"mean_ap"``.
-        decimals: Digits after the point, in Markdown and LaTeX.
+        summaries: A :class:`Summary` for each ``(method, setting)`` that has reports. The other
+            attributes are that function's keywords.
 
     Example:
         >>> from vireid.metrics import Scores
         >>> report = Report(Scores([0.5] * 20, 0.4, 0.3, 5, 0), None, {"dataset": "llcm"})
-        >>> table = results_table({"Mine": report})
-        >>> table.summaries["Mine", "LLCM"].plain["mean_ap"].mean
+        >>> results_table({"Mine": report}).summaries["Mine", "LLCM"].plain["mean_ap"].mean
         0.4
-        >>> table.to_latex().count("Mine & 50.0 & 40.0")
-        1
-        >>> table.save("results.csv")
     """
 
     summaries: dict[tuple[str, str], Summary]
     columns: tuple[str, ...]
     decimals: int
+    baseline: str | None = None
+    bold: bool = True
+    label: str | None = None
+    notes: bool = True
 
     def to_markdown(self) -> str:
         """A caption, a pipe table and a list of notes."""
@@ -75,7 +78,7 @@ class ResultsTable:
 
         Names in other scripts, such as Chinese, need XeLaTeX or LuaLaTeX and a font for them.
         """
-        return latex(self._grid())
+        return latex(self._grid(), self.label)
 
     def to_csv(self) -> str:
         """A line for each method, setting and ranking, with means and deviations as numbers.
@@ -84,7 +87,8 @@ class ResultsTable:
         """
         file = io.StringIO()
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-        titles = [f"{COLUMNS[one]} {part}" for one in self.columns for part in Spread._fields]
+        parts = Spread._fields + (("gain", "gain from", "gain to") if self.baseline else ())
+        titles = [f"{COLUMNS[one]} {part}" for one in self.columns for part in parts]
         names = ["Method", "Setting", "Ranking"]
         writer.writerow([*names, "Runs", *titles, "Warning", "Protocol", "Re-ranker's options"])
         for place, summary in self.summaries.items():
@@ -94,7 +98,7 @@ class ResultsTable:
                 numbers = [
                     None if value is None else round(100 * value, CSV_DECIMALS)
                     for column in self.columns
-                    for value in figures[column]
+                    for value in (*figures[column], *self._gain(*place, ranking, column))
                 ]
                 cells = [*place, ranking, summary.runs, *numbers, *about, options.get(ranking)]
                 writer.writerow([csv_text(one) if isinstance(one, str) else one for one in cells])
@@ -121,24 +125,66 @@ class ResultsTable:
         # A column of names is left out if it would say nothing, but one of the two always stays.
         is_named, is_reranked = any(rankings), any(len(own) > 1 for own in rankings.values())
         shown = is_named, is_reranked or not is_named
-        rows = []
-        for method, own in rankings.items():
-            for ranking in own:
-                cells = (cell for one in settings for cell in self._cells(method, ranking, one))
-                rows.append([*compress((method, ranking), shown), *cells])
+        lines = [(method, ranking) for method, own in rankings.items() for ranking in own]
+        titles = [COLUMNS[column] for column in self.columns]
+        titles += [f"{title} gain" for title in titles if self.baseline]
+        rows, bold = [list(compress(line, shown)) for line in lines], set()
+        for setting in settings:
+            for at, column in enumerate(self.columns, len(rows[0])):
+                bold |= {(row, at) for row in self._best(lines, setting, column)}
+            for row, (method, ranking) in zip(rows, lines, strict=True):
+                row += self._cells(method, setting, ranking) or ["–"] * len(titles)
         caption = "Scores in per cent."
         if any(summary.runs > 1 for summary in self.summaries.values()):
             caption = "Scores in per cent, as mean ± sample standard deviation over runs."
-        titles = [COLUMNS[column] for column in self.columns]
+        if self.baseline:
+            caption += f" Gains are over {self.baseline}, with Welch's 95% interval."
         names = list(compress(("Method", "Ranking"), shown))
-        return Grid(caption, names, settings, titles, rows, _notes(self.summaries))
+        notes = _notes(self.summaries, self.notes)
+        return Grid(caption, names, settings, titles, rows, notes, bold)
 
-    def _cells(self, method: str, ranking: str, setting: str) -> list[str]:
+    def _figures(self, method: str, setting: str, ranking: str) -> dict[str, Spread] | None:
         summary = self.summaries.get((method, setting))
-        if summary is None or ranking not in summary.rows:
-            return ["–"] * len(self.columns)
-        figures, marks = summary.rows[ranking], "".join(_warnings(summary))
-        return [f"{figures[column]:.{self.decimals}f}{marks}" for column in self.columns]
+        return summary.rows.get(ranking) if summary else None
+
+    def _cells(self, method: str, setting: str, ranking: str) -> list[str]:
+        if not (figures := self._figures(method, setting, ranking)):
+            return []
+        marks = "".join(_warnings(self.summaries[method, setting]))
+        cells = [f"{figures[column]:.{self.decimals}f}{marks}" for column in self.columns]
+        for column in self.columns if self.baseline else ():
+            known = [x for x in self._gain(method, setting, ranking, column) if x is not None]
+            form = {0: "–", 1: "{}", 3: "{} ({} to {})"}[len(known)]
+            numbers = (f"{100 * x:+z.{self.decimals}f}".replace("-", "−") for x in known)
+            cells.append(form.format(*numbers))
+        return cells
+
+    def _best(self, lines: list[tuple[str, str]], setting: str, column: str) -> list[int]:
+        """The rows with the highest printed mean. A score of trained people takes no part."""
+        means = {
+            row: round(100 * figures[column].mean, self.decimals)
+            for row, (method, ranking) in enumerate(lines)
+            if (figures := self._figures(method, setting, ranking))
+            and not trained_warning(self.summaries[method, setting].settings)
+        }
+        is_contest = self.bold and len(set(means.values())) > 1
+        return [row for row, mean in means.items() if is_contest and mean == max(means.values())]
+
+    def _gain(self, method: str, setting: str, ranking: str, column: str) -> tuple[Any, ...]:
+        """Over the baseline's mean under that ranking, and its interval's ends; None if unknown."""
+        if not self.baseline:
+            return ()
+        ours, theirs = (self._figures(name, setting, ranking) for name in (method, self.baseline))
+        if not ours or not theirs or method == self.baseline:
+            return None, None, None
+        gain = ours[column].mean - theirs[column].mean
+        n, m = (self.summaries[name, setting].runs for name in (method, self.baseline))
+        if min(n, m) < 2:
+            return gain, None, None
+        a, b = (ours[column].deviation or 0) ** 2 / n, (theirs[column].deviation or 0) ** 2 / m
+        freedom = (a + b) ** 2 / (a**2 / (n - 1) + b**2 / (m - 1)) if a + b else 1
+        margin = float(stdtrit(freedom, 0.975)) * math.sqrt(a + b)
+        return gain, gain - margin, gain + margin
 
 
 def results_table(
@@ -146,6 +192,10 @@ def results_table(
     *,
     columns: Sequence[str] = ("rank1", "mean_ap"),
     decimals: int = 1,
+    baseline: str | None = None,
+    bold: bool = True,
+    label: str | None = None,
+    notes: bool = True,
 ) -> ResultsTable:
     """A table for a paper: a row for each method and re-ranker, and columns for each protocol.
 
@@ -159,24 +209,15 @@ def results_table(
         columns: Any of ``rank1``, ``rank5``, ``rank10``, ``rank20``, ``mean_ap`` and
             ``mean_inp``, or their titles, such as ``Rank-1`` and ``mAP``.
         decimals: Digits after the point, in Markdown and LaTeX.
+        baseline: A method's name. The others' gains over it are added, with 95% intervals.
+        bold: Set each column's best score in bold.
+        label: For LaTeX's ``label`` command.
+        notes: False leaves the notes out, except those that explain † and ‡.
 
     Example:
         >>> from vireid.metrics import Scores
-        >>> reports = [
-        ...     Report(Scores([ap] * 20, ap, ap, 5, 0), None, {"mode": mode, "flip": False})
-        ...     for mode, ap in (("all", 0.7), ("all", 0.8), ("indoor", 0.9))
-        ... ]
-        >>> print(results_table({"Mine": reports}, columns=["mAP"]))
-        Scores in per cent, as mean ± sample standard deviation over runs.
-        <BLANKLINE>
-        | Method | all-search: mAP | indoor: mAP |
-        | ------ | --------------: | ----------: |
-        | Mine   |      75.0 ± 7.1 |        90.0 |
-        <BLANKLINE>
-        - Throughout: flip=False.
-        - For all-search: runs=2, mode=all.
-        - For indoor: runs=1, mode=indoor.
-        - No re-ranking.
+        >>> old, new = (Report(Scores([ap] * 20, ap, ap, 5, 0), None, {}) for ap in (0.7, 0.8))
+        >>> results_table({"Old": old, "New": new}, baseline="Old").save("results.tex")
     """
     check_count("decimals", decimals, 0)
     keys = {name: key for key, title in COLUMNS.items() for name in (key, title)}
@@ -188,6 +229,9 @@ def results_table(
     methods = reports if isinstance(reports, Mapping) else {"": reports}
     if not methods or len(set(map(str, methods))) < len(methods):
         raise ValueError(f"reports must name one or more different methods, got {list(methods)}")
+    check_choice("baseline", baseline, [None, *filter(None, map(str, methods))])
+    if label is not None and not re.fullmatch(r"[\w:./-]+", label):
+        raise ValueError(f"label must be letters, digits and any of _:./-, got {label!r}")
     for method, sources in methods.items():
         for report in _reports_in(sources):
             runs.setdefault((str(method), _protocol(report)), []).append(report)
@@ -198,7 +242,8 @@ def results_table(
             summaries[method, setting] = summarize(own)
         except ValueError as error:
             raise ValueError(f"{method or 'the runs'} on {setting}: {error}") from None
-    return ResultsTable(summaries, tuple(dict.fromkeys(keys[name] for name in names)), decimals)
+    shown = tuple(dict.fromkeys(keys[name] for name in names))
+    return ResultsTable(summaries, shown, decimals, baseline, bold, label, notes)
 
 
 def _protocol(report: Report) -> tuple[str, ...]:
@@ -260,7 +305,7 @@ def _protocol_phrases(summary: Summary) -> list[str]:
     return setting_phrases({**summary.settings, "flip": "unrecorded" if flip is None else flip})
 
 
-def _notes(summaries: Mapping[Place, Summary]) -> list[str]:
+def _notes(summaries: Mapping[Place, Summary], in_full: bool) -> list[str]:
     """Sentences that give each fact once, with the methods or settings that it holds for."""
     holders: dict[tuple[str, str], list[Place]] = defaultdict(list)
     for place, summary in summaries.items():
@@ -278,7 +323,8 @@ def _notes(summaries: Mapping[Place, Summary]) -> list[str]:
         else:
             sentences[kind].append(f"{text} ({scope})." if scope else f"{text}.")
     shared = [f"{scope}: {', '.join(phrases)}." for scope, phrases in by_scope.items() if phrases]
-    return [*sentences["warning"], *shared, *(sentences["rerank"] or ["No re-ranking."])]
+    details = [*shared, *(sentences["rerank"] or ["No re-ranking."])]
+    return sentences["warning"] + (details if in_full else [])
 
 
 def _scope(places: list[Place], every: Collection[Place]) -> str:
