@@ -1,4 +1,4 @@
-"""Train ScRL, its baseline, CRI, AGW or CAJ with its paper's recipe, then score the last epoch.
+"""Train ScRL, its baseline, CRI, AGW, CAJ or our striped model, then score the last epoch.
 
 For several GPUs or machines, start it with torchrun instead of python.
 """
@@ -11,20 +11,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.tensorboard import SummaryWriter
+from torchvision.models import list_models
 from tqdm import tqdm
 
 from vireid.cli import add_dataset_flags, add_model_flags, run_command
 from vireid.data import Dataset, IdentitySampler, Loader, augment_batch
 from vireid.embedding import load_embedder
 from vireid.evaluation import Report, save_reports
-from vireid.models import ABLATIONS, ReIDModel
+from vireid.models import ABLATIONS, ReIDModel, ScRL
 from vireid.scoring import score_model, validate
 from vireid.training import (
     Run,
     Trainer,
     World,
+    default_rates,
     join_world,
-    needs_low_rate,
     rate_factor,
     start_run,
     worth_compiling,
@@ -41,6 +42,7 @@ RECIPES = {
     "cri": CRI | {"augmentation": "cri", "resample": "bilinear", "replacement": False},
     "agw": SGD | {"augmentation": "agw", "epochs": 81},
     "caj": SGD | {"augmentation": "caj", "epochs": 100},
+    "striped": SCRL | {"augmentation": "scrl", "image_size": [288, 144], "ema": 0.999},
 }
 STEPS_PER_LOG = 50
 
@@ -63,6 +65,8 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     add("--resume", action="store_true", help="go on with the run in --output, if there is one")
     add("--model", choices=RECIPES, help="the model and its recipe (default: scrl)")
     add("--ablation", choices=ABLATIONS, help="a variant of ScRL")
+    meaning = "ScRL's form (default: the paper's on a torchvision ResNet, and ours on any other)"
+    add("--form", choices=["published", "gated"], help=meaning)
     add("--backbone", help="a torchvision ResNet or a timm model (default: resnet50)")
     add("--weights", help="a hub name, a file, a run to fine-tune, or 'none' (default: pretrained)")
     add_model_flags(parser)
@@ -90,11 +94,18 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
 
 
 def suit_the_backbone(model: ReIDModel, recipe: dict[str, Any], flags: dict[str, Any]) -> None:
-    """Change a new run's recipe, which is for a ResNet, to one that a transformer survives."""
-    if needs_low_rate(model):
+    """Complete a new run's recipe. Only a paper's own, on a torchvision ResNet, stays as it is."""
+    if flags["form"] and not isinstance(model, ScRL):
+        raise ValueError(f"--form is for ScRL, not for {type(model).__name__}")
+    if isinstance(model, ScRL):
+        model.published = flags["form"] == "published" if flags["form"] else model.published
+        recipe["form"] = flags["form"] if model.published else "gated"
+    if recipe["model"] == "striped" or recipe.get("backbone") not in list_models(include="*resne*"):
         recipe["warms_by_steps"] = True
-        if recipe["optimizer"] == "adam" and flags["rate"] is None:
-            recipe.update(rate=3e-5, head_factor=flags["head_factor"] or 100)
+    rates = default_rates(model)
+    if recipe["optimizer"] == "adam" and flags["rate"] is None and rates["rate"] < recipe["rate"]:
+        factor = flags["head_factor"] or rates["classifier_rate"] / rates["rate"]
+        recipe.update(rate=rates["rate"], head_factor=factor)
 
 
 def optimiser(model: ReIDModel, recipe: dict[str, Any]) -> dict[str, Any]:

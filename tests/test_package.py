@@ -46,13 +46,14 @@ PUBLIC = {
     "losses": """
         TripletLoss WRTLoss sfp_feature_loss sfp_prototype_loss triplet_loss
         wrt_loss HeteroCentreTripletLoss hetero_centre_triplet_loss
+        centre_separation_loss contrastive_loss sfp_gated_loss
     """,
     "metrics": "OperatingPoint Scores choose_threshold evaluate",
     "models": """
         ABLATIONS CRI Backbone Baseline Branch Head InferenceNetwork ReIDModel ScRL ShapeGuided
-        backbone_defaults call_two_streams load_agw
+        backbone_defaults call_two_streams load_agw Striped
     """,
-    "modules": "AFE ISR SFP AFEOutput BNNeck CrossAttention GeM",
+    "modules": "AFE ISR SFP AFEOutput BNNeck CrossAttention GeM Stripe",
     "plots": "plot_activations plot_cmc plot_distances plot_ranking plot_tsne",
     "protocols": "BENCHMARKS Benchmark Protocol cross_modal_protocol llcm_protocol sysu_protocol",
     "rerank": """
@@ -63,7 +64,7 @@ PUBLIC = {
     "search": "Calibration Gallery Match",
     "training": """
         Run RunSettings Trainer TrainingError World gather join_world rate_factor
-        load_trained needs_low_rate start_run worth_compiling
+        load_trained default_rates start_run worth_compiling
     """,
 }
 

@@ -78,18 +78,14 @@ def score_model(
 ) -> list[Report]:
     """Embed a test set once and score it. People whom the model trained on are never scored.
 
-    In your own data, unless you state a split, the test set is everyone whom the model has not
-    trained on. So a run keeps its split, and a folder of new people is scored whole. If the
-    model cannot tell whether they are new, the embedder's ``same_people`` must say.
+    :ref:`The manual <trained-people>` says who is tested in a folder of your own.
     Under ``torchrun``, every process must call it, and they share the embedding.
 
     Args:
         model: An embedder, or whatever :func:`~vireid.embedding.load_embedder` opens.
         dataset: By default, the one that the model trained on.
         every_setting: Score SYSU-MM01's four settings, or else both directions.
-        rerank: As for :func:`~vireid.evaluation.score`.
-        rerank_cameras: Likewise.
-        allow_trained: Likewise.
+        rerank, rerank_cameras, allow_trained: As for :func:`~vireid.evaluation.score`.
         features: Also write the test set's features here. Only such a file is ever replaced.
         **options: The keywords of :func:`~vireid.evaluation.choose_protocol`.
 
@@ -130,6 +126,7 @@ def score_model(
         about["frames"] = embedder.frames
     if embedder.settings and (recipe := embedder.settings.recipe):
         about |= {"epochs_trained": recipe.get("finished_epochs"), "training": recipe}
+        about |= {"scrl_form": "gated"} if recipe.get("form") == "gated" else {}
     how = {"rerank": rerank, "rerank_cameras": rerank_cameras, "allow_trained": allow_trained}
     return [
         score(found, _among(used, protocol, about), device=embedder.device, **how)

@@ -8,6 +8,7 @@ import pytest
 from tests.data.test_own import identities
 from tests.data.trees import write_site
 from vireid.data import check_dataset, read_csv, read_folder
+from vireid.data.datasets.own import _place
 
 PARTS = {"train": range(1, 7), "val": range(7, 9), "test": range(9, 13)}
 
@@ -222,3 +223,7 @@ def test_no_picture_vanishes(tmp_path):
     assert {"0.jfif", "no suffix"} < {record.paths[0].name for record in dataset.test}
     report = check_dataset(dataset)
     assert "clip.mp4" in str(report) and "photo.heic" in str(report) and not report.ok
+
+
+def test_numbered_people_keep_their_places():
+    assert [number for number in range(1, 21) if _place(number, 0) < 0.25] == [1, 6, 11, 14, 19]

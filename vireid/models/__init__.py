@@ -8,6 +8,7 @@ from vireid.models.baseline import CRI, Baseline
 from vireid.models.inference import InferenceNetwork
 from vireid.models.model import Branch, Head, ReIDModel
 from vireid.models.scrl import ABLATIONS, ScRL, ShapeGuided
+from vireid.models.striped import Striped
 
 __all__ = [
     "ABLATIONS",
@@ -20,6 +21,7 @@ __all__ = [
     "ReIDModel",
     "ScRL",
     "ShapeGuided",
+    "Striped",
     "backbone_defaults",
     "call_two_streams",
     "load_agw",

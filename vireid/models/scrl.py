@@ -5,10 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vireid._utils import StrPath
-from vireid.losses import sfp_feature_loss, sfp_prototype_loss, wrt_loss
+from vireid._utils import StrPath, check_choice
+from vireid.losses import contrastive_loss, wrt_loss
+from vireid.losses.sfp import sfp_feature_loss, sfp_gated_loss, sfp_prototype_loss
 from vireid.models.backbones import AnyBackbone, make_streams
 from vireid.models.backbones.own import Backbone
 from vireid.models.backbones.taps import Taps
@@ -28,17 +30,18 @@ class ScRL(ReIDModel):
     .. math:: L = L^a_{id} + L^a_{wrt} + L^q_{id} + L^q_{wrt} + L^s_{id} + L^s_{wrt}
               + L_{kd} + L_{kd\_ce}
 
+    That is the **published** form, which halves a transformer's accuracy in short runs. In **our
+    own, gated** form, the student trains the shape classifier too, has a contrastive loss, and is
+    pulled by :func:`~vireid.losses.sfp_gated_loss`. Do not report its scores as the paper's.
+
     Args:
-        num_classes: Training identities.
-        backbone: The name of a torchvision ResNet or of a timm model, a torchvision ResNet, or a
-            :class:`Backbone`. A torchvision ResNet is copied, and gets last stride 1.
-        weights: The backbone's pretrained weights, in its own naming: a file, or a Hugging Face
-            name such as ``"timm/resnet50.tv_in1k"``.
-        image_size: ``(height, width)``, which only a timm model needs to know.
+        num_classes, backbone, weights, image_size: As for :class:`Baseline`.
         metric: The loss on each supervised pooled feature.
         isr: Makes, from a channel count, the block after shape stages 1 and 2. None leaves it out.
         afe: Likewise for the block after stage 4. None also leaves out the fused branch.
         fused_metric: Apply ``metric`` to the fused branch.
+        published: Which form to train; by default the paper's on a torchvision ResNet, and ours on
+            any other backbone. Both have the same weights, and a resumed run keeps its form.
 
     Example:
         >>> import torch
@@ -64,10 +67,13 @@ class ScRL(ReIDModel):
         isr: BlockFactory | None = ISR,
         afe: BlockFactory | None = AFE,
         fused_metric: bool = True,
+        published: bool | None = None,
     ) -> None:
         super().__init__()
+        check_choice("published", published, (None, True, False))
         self.appearance, self.taps, make_shape = make_streams(backbone, weights, image_size, True)
         self.shape = make_shape()
+        self.published = not isinstance(self.taps, Taps) if published is None else published
         *early, width = self.taps.widths
         if isr and not early:
             raise ValueError("ISR needs early layers: give the Backbone isr_after, or set isr=None")
@@ -109,12 +115,26 @@ class ScRL(ReIDModel):
         *,
         label_smoothing: float = 0.0,
     ) -> dict[str, Tensor]:
-        """:meth:`ReIDModel.losses`, with ``sfp_feature`` (Eq. 9) and ``sfp_prototype`` (Eq. 10)."""
+        """:meth:`ReIDModel.losses`, with ``sfp_feature`` (Eq. 9) and ``sfp_prototype`` (Eq. 10).
+
+        Our form has ``sfp_gated``, ``student_id`` and ``student_contrastive`` in their place.
+        """
         terms = super().losses(branches, labels, infrared, label_smoothing=label_smoothing)
         classifier: Any = self.heads["shape"].classifier
-        student, prototypes = branches["student"], classifier.weight
-        terms["sfp_feature"] = sfp_feature_loss(student.pooled, branches["shape"].pooled)
-        terms["sfp_prototype"] = sfp_prototype_loss(student.normalized, prototypes, labels)
+        student, teacher = branches["student"], branches["shape"]
+        if self.published:
+            terms["sfp_feature"] = sfp_feature_loss(student.pooled, teacher.pooled)
+            terms["sfp_prototype"] = sfp_prototype_loss(
+                student.normalized, classifier.weight, labels
+            )
+            return terms
+        assert teacher.logits is not None
+        features, logits = student.normalized, classifier(student.normalized).float()
+        terms["sfp_gated"] = sfp_gated_loss(features, teacher.normalized, teacher.logits, labels)
+        terms["student_id"] = F.cross_entropy(
+            logits, labels.long(), label_smoothing=label_smoothing
+        )
+        terms["student_contrastive"] = contrastive_loss(features, labels)
         return terms
 
 
@@ -127,9 +147,7 @@ class ShapeGuided(ScRL):
         isr_after: Early layers, named as in ``network.named_modules()``, that ISR follows.
         last_stage: The layer that SFP copies and AFE follows.
         example: A batch of images.
-        metric: As for :class:`ScRL`.
-        isr: Likewise.
-        afe: Likewise.
+        metric: This, ``isr``, ``afe`` and ``published`` are as for :class:`ScRL`.
         **options: ``layout``, ``call``, ``mean`` and ``deviation``, as for :class:`Backbone`.
 
     Example:
@@ -153,11 +171,14 @@ class ShapeGuided(ScRL):
         metric: MetricLoss = wrt_loss,
         isr: BlockFactory | None = ISR,
         afe: BlockFactory | None = AFE,
+        published: bool = False,
         **options: Any,
     ) -> None:
         layers = {"isr_after": isr_after, "last_stage": last_stage, "example": example}
         backbone = Backbone(network, **layers, **options)  # type: ignore[arg-type]
-        super().__init__(num_classes, backbone, metric=metric, isr=isr, afe=afe)
+        super().__init__(
+            num_classes, backbone, metric=metric, isr=isr, afe=afe, published=published
+        )
 
     def network_output(self, images: Tensor, infrared: Tensor | None = None) -> Any:
         """The network's own output with AFE in place, which is unchanged until training starts.

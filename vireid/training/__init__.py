@@ -6,7 +6,7 @@ from vireid.training.run import Run
 from vireid.training.settings import RunSettings
 from vireid.training.start import start_run
 from vireid.training.stored import load_trained
-from vireid.training.trainer import Trainer, needs_low_rate, rate_factor, worth_compiling
+from vireid.training.trainer import Trainer, default_rates, rate_factor, worth_compiling
 
 __all__ = [
     "Run",
@@ -14,10 +14,10 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "World",
+    "default_rates",
     "gather",
     "join_world",
     "load_trained",
-    "needs_low_rate",
     "rate_factor",
     "start_run",
     "worth_compiling",

@@ -15,17 +15,19 @@ from vireid.data import Dataset, Record
 from vireid.data.images import Range, check_preprocessing
 from vireid.losses import WRTLoss
 from vireid.losses.wrt import FORMS
-from vireid.models import ABLATIONS, CRI, Baseline, ReIDModel, ScRL
+from vireid.models import ABLATIONS, CRI, Baseline, ReIDModel, ScRL, Striped
 from vireid.training.people import Cohort, TrainingSet
 
 Builder = Callable[..., Any]
 BUILDER_ADVICE = "A file never names code to run: pass the function that builds it (--builder)"
+WITHOUT_WRT = ("cri", "striped")
 MODELS: dict[str, Callable[..., ReIDModel]] = {
     "scrl": ScRL,
     "baseline": Baseline,
     "cri": CRI,
     "agw": partial(Baseline, non_local=True),
     "caj": partial(Baseline, non_local=True),
+    "striped": Striped,
 }
 
 
@@ -35,19 +37,17 @@ class RunSettings:
 
     Attributes:
         identities: The training identities, in class order.
-        model: ``"scrl"``, ``"baseline"``, ``"cri"``, ``"agw"`` or ``"caj"``.
+        model: ``"scrl"``, ``"baseline"``, ``"cri"``, ``"agw"``, ``"caj"`` or ``"striped"``.
         backbone: The name of a torchvision ResNet or a timm model.
         ablation: A name in :data:`~vireid.models.ABLATIONS`, for ScRL.
-        wrt: The ``form`` of :func:`~vireid.losses.wrt_loss`; by default the model's own. CRI does
-            not use that loss.
+        wrt: The ``form`` of :func:`~vireid.losses.wrt_loss`; by default the model's own.
         image_size: ``(height, width)``.
-        resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
+        resample, value_range: As for :func:`~vireid.data.load_image`.
         recipe: Whatever else the training script wants kept, in JSON types.
         marks: Digests by which the training pictures are recognised; :meth:`of` fills them in.
         validation: The people whom the best checkpoint is chosen on.
         needs_builder: Whether the model is the user's own, so that ``model``, ``backbone``,
             ``ablation`` and ``wrt`` do not describe it.
-        value_range: As for :func:`~vireid.data.load_image`.
         sources: The names and marks of the people that this model's starting weights trained on.
         builder_options: The keywords that its builder gets.
 
@@ -80,8 +80,8 @@ class RunSettings:
         check_preprocessing(**self.preprocessing)
         if self.ablation and self.model != "scrl":
             raise ValueError(f"ablation {self.ablation!r} is for scrl, not for {self.model}")
-        if self.wrt != "paper" and self.model == "cri":
-            raise ValueError(f"wrt {self.wrt!r} is not for cri, which trains with a triplet loss")
+        if self.wrt != "paper" and self.model in WITHOUT_WRT:
+            raise ValueError(f"wrt {self.wrt!r} is not for {self.model}, which has no WRT loss")
         object.__setattr__(self, "identities", np.asarray(self.identities).tolist())
         object.__setattr__(self, "image_size", tuple(map(int, self.image_size)))
         try:
@@ -137,7 +137,7 @@ class RunSettings:
         if self.needs_builder:
             raise ValueError(f"this run holds its author's own model. {BUILDER_ADVICE}")
         options = dict(ABLATIONS[self.ablation]) if self.ablation else {}
-        if self.model != "cri":
+        if self.model not in WITHOUT_WRT:
             options["metric"] = WRTLoss(form=self.wrt)  # type: ignore[arg-type]
         classes, make = len(self.identities), MODELS[self.model]
         return make(classes, self.backbone, start, image_size=self.image_size, **options)

@@ -17,7 +17,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from vireid._utils import TrainingError, check_choice, check_count, check_type
 from vireid._utils.distributed import current_world, gather
 from vireid._utils.layers import is_stock
-from vireid.models import ReIDModel
+from vireid.models import ReIDModel, ScRL
 from vireid.models.backbones.resnet import StreamTaps
 from vireid.training.objective import ExtraLoss, Objective
 
@@ -37,10 +37,9 @@ class Trainer:
 
     Args:
         model: The model to train.
-        rate: Adam's learning rate; by default 3.5e-4.
-        classifier_rate: That of the classifiers, by default 7e-4. As in ScRL, the fused branch's
-            classifier has the other rate. Given neither, a backbone with no batch normalisation,
-            such as a transformer, gets 3e-5 and 3e-3.
+        rate: Adam's learning rate.
+        classifier_rate: That of the classifiers, except ScRL's fused one. Given neither rate, they
+            are :func:`default_rates`. Given one, the other is the paper's.
         weight_decay: Adam's coupled weight decay; by default 5e-4.
         optimizer: Your own, in place of those three: an optimiser over every trainable parameter,
             or a function from the list of them to one. Give it those that you unfreeze later too.
@@ -118,8 +117,7 @@ class Trainer:
         if callable(optimizer):
             optimizer = optimizer([one for one in self._terms.parameters() if one.requires_grad])
         self._has_usual_rates = not (optimizer or rate or classifier_rate)
-        if self._has_usual_rates and needs_low_rate(model):
-            given |= {"rate": 3e-5, "classifier_rate": 3e-3}
+        given |= default_rates(model) if self._has_usual_rates else {}
         self.optimizer = optimizer or _adam(self._terms, **given)
         check_type("optimizer", self.optimizer, Optimizer)
         self._check_optimizer()
@@ -227,6 +225,7 @@ class Trainer:
             "setup": sorted(self._setup()),
             "precision": precision,
             "rates": self._rates,
+            "published": getattr(self.model, "published", True),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -240,6 +239,8 @@ class Trainer:
             raise ValueError(f"the run cannot resume, as its {lost[0]} could not be saved")
         if not self._is_precision_given:
             self._set_precision(state.get("precision", {}).get(self.device.type, self.precision))
+        if isinstance(self.model, ScRL):
+            self.model.published = state.get("published", True)
         if self._has_usual_rates:
             self._rates = state.get("rates", self._rates)
         saved, groups = state["optimizer"]["param_groups"], self.optimizer.param_groups
@@ -300,16 +301,24 @@ class Trainer:
         return tensor.contiguous()
 
 
-def needs_low_rate(model: ReIDModel) -> bool:
-    """Whether the backbone has no batch normalisation, so that the papers' rates would wreck it.
+def default_rates(model: ReIDModel) -> dict[str, float]:
+    """Adam's ``rate`` and ``classifier_rate`` for a model's pretrained backbone.
+
+    ScRL's, 3.5e-4 and 7e-4, would wreck one that has no batch normalisation. Its rate is 5e-5 if it
+    gives tokens, as a ViT does, and 2e-4 if it gives maps. Its classifiers get 3e-3.
 
     >>> from vireid.models import Baseline
-    >>> needs_low_rate(Baseline(2, "resnet18"))
-    False
+    >>> default_rates(Baseline(2, "convnext_atto"))
+    {'rate': 0.0002, 'classifier_rate': 0.003}
     """
-    stream = getattr(model, "appearance", None)
-    norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm
-    return stream is not None and not any(isinstance(layer, norms) for layer in stream.modules())
+    stream, norms = (
+        getattr(model, "appearance", None),
+        (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm),
+    )
+    if stream is None or any(isinstance(layer, norms) for layer in stream.modules()):
+        return {"rate": 3.5e-4, "classifier_rate": 7e-4}
+    layouts = getattr(getattr(model, "taps", None), "layouts", ["BCHW"])
+    return {"rate": 5e-5 if "N" in layouts[-1] else 2e-4, "classifier_rate": 3e-3}
 
 
 def _adam(
