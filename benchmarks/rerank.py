@@ -16,8 +16,8 @@ from pathlib import Path
 
 import metrics
 import torch
-from rerank_accuracy import stored_case
 from rerank_baselines import cosine_search, dense_gnn, dense_k_reciprocal
+from rerank_groups import stored_case
 from timing import DEVICE, SMALL, Timing, hardware, measure, peak_bytes, sized
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -110,7 +110,7 @@ def trials() -> None:
 def published() -> None:
     pair = features("clustered", 96, 3803, 301)
     ours, theirs = partial(hhcr, *pair, published=True), partial(dense_gnn, *pair)
-    report(f"hhcr_published {shape(*pair)}", ours, theirs, "1×")
+    report(f"hhcr_published {shape(*pair)}", ours, theirs, "2×")
 
 
 def market(*kinds: str) -> None:

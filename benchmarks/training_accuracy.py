@@ -137,18 +137,20 @@ def training_flags(row: Row, flags: argparse.Namespace) -> list[Any]:
     ]
 
 
-def train(flags: argparse.Namespace, row: Row, seed: int) -> None:
+def train(flags: argparse.Namespace, row: Row, seed: int) -> str | None:
+    """Train and score one run, unless that is done. If it fails, say why."""
     folder = row.folder(flags.output, seed)
     if (folder / "report.json").exists():
-        return
+        return None
     print(f"Training {folder}", file=sys.stderr)
     given = [*training_flags(row, flags), "--seed", seed, "--output", folder, "--resume"]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads(flags))}
     command = [sys.executable, *map(str, (TRAIN, *given))]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
-        raise ValueError(f"{folder}: {done.stderr[-2000:].splitlines()[-1:] or 'it was killed'}")
+        return f"{folder} failed: {(done.stderr.splitlines() or ['it was killed'])[-1]}"
     (folder / "checkpoint.pt").unlink()  # Dozens of them would fill a disk.
+    return None
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -189,13 +191,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
     for title, rows in tables(flags):
         runs = [(row, seed) for seed in flags.seeds for row in rows.values()]
         with ThreadPoolExecutor(flags.jobs) as pool:
-            list(pool.map(partial(train, flags), *zip(*runs, strict=True)))
-        reports = {
-            label: [row.folder(flags.output, seed) for seed in flags.seeds]
-            for label, row in rows.items()
-        }
-        table = results_table(reports, baseline=next(iter(rows)), notes=False)
-        print(f"\n{title}, seeds {flags.seeds}\n{table}", flush=True)
+            failures = list(filter(None, pool.map(partial(train, flags), *zip(*runs, strict=True))))
+        reports = {}
+        for label, row in rows.items():
+            files = [row.folder(flags.output, seed) / "report.json" for seed in flags.seeds]
+            if finished := [file for file in files if file.exists()]:
+                reports[label] = finished
+        if (baseline := next(iter(rows))) not in reports:
+            raise ValueError(failures[0])
+        table = results_table(reports, baseline=baseline, notes=False)
+        print(f"\n{title}, seeds {flags.seeds}", table, *failures, sep="\n", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from vireid.training import Trainer
 
 # The most operators and waits.
 LIMITS = {
-    "hhcr": (360, 4),
+    "hhcr": (382, 12),
     "hhcr_published": (356, 25),
     "k_reciprocal": (237, 21),
     "ca_jaccard": (222, 21),
@@ -25,15 +25,15 @@ LIMITS = {
     "ecn": (182, 21),
     "aim": (125, 11),
     "alpha_qe": (39, 2),
-    "hhcr with cameras": (496, 5),
-    "hhcr_topk": (363, 4),
-    "hhcr_trials": (716, 7),
-    "PreparedGallery": (163, 5),
+    "hhcr with cameras": (558, 16),
+    "hhcr_topk": (385, 12),
+    "hhcr_trials": (760, 23),
+    "PreparedGallery": (182, 9),
     "one query": (14, 1),
     "choose_threshold": (41, 10),
     "evaluate": (37, 5),
-    "SYSU": (375, 5),
-    "a further SYSU trial": (324, 2),
+    "SYSU": (387, 13),
+    "a further SYSU trial": (336, 7),
     "training": (1022, 0),
     "embedding in torch.float32": (101, 0),
     "embedding in torch.float16": (135, 1),
@@ -60,6 +60,7 @@ def test_ranking(name):
 
 def test_sysu_sizes():
     query, gallery = torch.randn(3803, 300), torch.randn(301, 300)
+    assert count_operations(partial(hhcr, query, gallery)).operators <= 400
     check("SYSU", partial(hhcr, query, gallery))
     trials = hhcr_trials(query, [gallery] * 2)
     next(trials)

@@ -58,7 +58,7 @@ PUBLIC = {
     "protocols": "BENCHMARKS Benchmark Protocol cross_modal_protocol llcm_protocol sysu_protocol",
     "rerank": """
         RERANKERS HHCRSettings HHCRTrial TopK PreparedGallery aim alpha_qe
-        ca_jaccard camera_gnn ecn gcr gnn hhcr hhcr_topk hhcr_trials k_reciprocal
+        ca_jaccard camera_gnn ecn gcr gnn hhcr hhcr_published hhcr_topk hhcr_trials k_reciprocal
     """,
     "scoring": "dataset_for score_model validate",
     "search": "Calibration Gallery Match",

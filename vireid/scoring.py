@@ -76,7 +76,7 @@ def score_model(
     features: StrPath | None = None,
     **options: Any,
 ) -> list[Report]:
-    """Embed a test set once and score it. People whom the model trained on are never scored.
+    """Embed a test set once, and give a report for each setting. Trained people are never scored.
 
     :ref:`The manual <trained-people>` says who is tested in a folder of your own.
     Under ``torchrun``, every process must call it, and they share the embedding.
@@ -88,9 +88,6 @@ def score_model(
         rerank, rerank_cameras, allow_trained: As for :func:`~vireid.evaluation.score`.
         features: Also write the test set's features here. Only such a file is ever replaced.
         **options: The keywords of :func:`~vireid.evaluation.choose_protocol`.
-
-    Returns:
-        One report for each setting.
 
     Example:
         >>> from vireid.data import synthetic_dataset

@@ -123,8 +123,8 @@ def test_hhcr_discloses_everything(cameras):
         assert text in str(report)
 
 
-def test_any_k_is_reported_as_the_papers_method():
-    report = score(people("sysu"), rerank=partial(rerank.hhcr, k1=np.int64(5)))
+def test_the_papers_method_is_reported_with_its_k():
+    report = score(people("sysu"), rerank=partial(rerank.hhcr_published, k1=np.int64(5)))
     assert list(report.rows) == ["cosine", "hhcr_published"]
     assert [trial["k1"] for trial in report.settings["rerank"]["chosen"]] == [5] * 10
     assert "k6=" in str(report) and "whiten" not in str(report)

@@ -74,6 +74,12 @@ def uneven(case, query_counts, gallery_counts, *, frames=1, scored=None):
     return Case(query, gallery, same, cameras)
 
 
+def standing_still(rows, frames):
+    """The rows, and that many near-copies of the first."""
+    noise = np.random.default_rng(0).normal(size=(frames, rows.shape[1])) * rows[0].std() / 10
+    return np.float32(np.concatenate([rows, rows[0] + noise]))
+
+
 def with_ties(rows, seed):
     """Rows of four ±1 among eight: cosines are exact quarters, and rows repeat."""
     rng = np.random.default_rng(seed)
@@ -127,8 +133,9 @@ HARD = {
     ),
     "wide, with no main directions": people(400, 2, 2, noise=2.8, width=1024, camera=0),
 }
-# The limits that the manual states: very few people, and weak features.
-LIMITS = {
+# Very few people, and weak features.
+HARD |= {
+    "five people": people(5, 100, 100, noise=1.6, camera=0),
     "one person's long, noisy track": people(1, 200, 2, noise=1.3, distractors=100, camera=0),
     "a gallery of three people": people(3, 40, 40, noise=1.2, width=16, camera=0),
 }

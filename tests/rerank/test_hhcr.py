@@ -1,3 +1,4 @@
+import inspect
 import json
 import subprocess
 import sys
@@ -9,10 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tests.rerank import soft_oracles
-from tests.rerank.cases import HARD, KS, LIMITS, people
+from tests.rerank.cases import HARD, KS, VIDEO, people, standing_still
 from tests.rerank.oracles import published_ks, unit
 from vireid._utils import memory
-from vireid.rerank import adaptive, hhcr, hhcr_topk, hhcr_trials
+from vireid.rerank import HHCRSettings, adaptive, hhcr, hhcr_published, hhcr_topk, hhcr_trials
 
 CASE = people(24, 8, 4, pose=0.3)
 OPTIONS = {"default": {}, "cameras": CASE.cameras, "every k": KS, "published": {"published": True}}
@@ -20,6 +21,12 @@ DEFAULT = hhcr(*CASE.pair)
 STEPS = ("centre", "homogeneous", "heterogeneous", "whiten", "hubs", "anchor")
 ORACLE_CASES = {
     "several images": CASE,
+    "video": VIDEO._replace(
+        query=VIDEO.query[::7],
+        gallery=VIDEO.gallery[::9],
+        same=VIDEO.same[::7, ::9],
+        cameras={n: c[::k] for (n, c), k in zip(VIDEO.cameras.items(), (7, 9), strict=True)},
+    ),
     "short lists": people(5, 3, 2, width=16),
     "one short list": people(12, 6, 2, width=16),
     "few people": people(2, 20, 3, distractors=20),
@@ -42,18 +49,36 @@ def test_the_default_equals_its_dense_definition(case, cameras, device):
 
 @pytest.mark.parametrize("option", [{step: False} for step in STEPS] + [{"lam": 0.9}], ids=str)
 def test_each_step_counts_and_switches_off_as_defined(option):
-    (trial,) = hhcr_trials(CASE.query, [CASE.gallery], **option)
-    np.testing.assert_allclose(trial.distances, soft_oracles.hhcr(*CASE.pair, **option), atol=2e-4)
-    assert np.abs(trial.distances - DEFAULT).max() > 1e-2
+    case = ORACLE_CASES["few people"] if "anchor" in option else CASE
+    (trial,) = hhcr_trials(case.query, [case.gallery], **option)
+    np.testing.assert_allclose(trial.distances, soft_oracles.hhcr(*case.pair, **option), atol=2e-4)
+    assert np.abs(trial.distances - hhcr(*case.pair)).max() > 1e-2
     reported = json.loads(json.dumps(asdict(trial.settings)))
     assert {**option, "published": False}.items() <= reported.items()
 
 
-@pytest.mark.parametrize("option", [{name: 9} for name in KS] + [{"symmetric": False}], ids=str)
-def test_an_option_of_the_paper_selects_the_paper(option):
+@pytest.mark.parametrize("option", [KS, {"symmetric": False}], ids=str)
+def test_every_k_or_the_symmetry_selects_the_paper(option):
     (trial,) = hhcr_trials(CASE.query, [CASE.gallery], **option)
-    np.testing.assert_array_equal(trial.distances, hhcr(*CASE.pair, published=True, **option))
+    np.testing.assert_array_equal(trial.distances, hhcr_published(*CASE.pair, **option))
     assert {**option, "published": True, "lam": 0.3}.items() <= asdict(trial.settings).items()
+
+
+@pytest.mark.parametrize("name", KS)
+def test_only_some_k_do_not_select_the_paper(name):
+    with pytest.raises(ValueError, match=f"got {name}.*published=True"):
+        hhcr(*CASE.pair, **{name: 9})
+    assert getattr(settings(CASE, published=True, **{name: 9}), name) == 9
+
+
+@pytest.mark.parametrize("call", [hhcr, hhcr_topk, hhcr_trials])
+def test_the_signature_shows_every_option(call):
+    defaults = {name: one.default for name, one in inspect.signature(call).parameters.items()}
+    assert asdict(HHCRSettings()).items() <= defaults.items()
+
+
+def test_the_default_has_at_most_fifteen_constants():
+    assert 10 < sum(name.isupper() for name in vars(adaptive)) <= 15
 
 
 def test_the_chosen_settings_are_reported_and_repeat_the_result():
@@ -124,7 +149,7 @@ def test_topk_holds_no_matrix_of_all_pairs(monkeypatch):
     assert 2**17 < largest.size < case.same.size / 8
 
 
-@pytest.mark.parametrize("options", [{}, KS, {"k2": 3}])
+@pytest.mark.parametrize("options", [{}, KS, {"published": True, "k2": 3}])
 def test_trials_equal_separate_calls(options):
     for query in (CASE.query, CASE.query[:16]):
         galleries = [CASE.gallery, CASE.gallery[::3], CASE.gallery[:60]]
@@ -181,8 +206,9 @@ def test_cameras_help_when_they_leave_a_mark():
     assert case.mean_ap(hhcr(*case.pair, **case.cameras)) > case.mean_ap(hhcr(*case.pair)) + 20
 
 
-def test_an_offset_on_one_side_is_not_mistaken_for_a_person():
-    case = people(100, 2, 2)
+@pytest.mark.parametrize("pose", [0, 0.4])
+def test_an_offset_on_one_side_is_not_mistaken_for_a_person(pose):
+    case = people(100, 2, 2, pose=pose)
     shifted = case._replace(query=case.query + 2 * case.gallery[:8].mean(axis=0))
     assert shifted.mean_ap() < case.mean_ap() - 10
     assert shifted.mean_ap(hhcr(*shifted.pair)) > case.mean_ap()
@@ -194,9 +220,32 @@ def test_does_no_harm(case):
         assert case.mean_ap(hhcr(*case.pair, **cameras)) > case.mean_ap() - 2
 
 
-@pytest.mark.parametrize("case", LIMITS.values(), ids=LIMITS)
-def test_loses_little_at_its_limits(case):
-    assert case.mean_ap(hhcr(*case.pair)) > case.mean_ap() - 5
+@pytest.mark.parametrize("frames", [20, 300, 2000])
+@pytest.mark.parametrize("side", [0, 1])
+def test_someone_who_stands_still_takes_little_of_the_gain(side, frames):
+    case = people(60, 4, 4, noise=1.1, pose=0.3)
+    pair = list(case.pair)
+    pair[side] = standing_still(pair[side], frames)
+    gain = case.mean_ap(hhcr(*case.pair)) - case.mean_ap()
+    assert case.mean_ap(hhcr(*pair)[:240, :240]) - case.mean_ap() > 0.8 * gain > 8
+
+
+def test_copies_count_once_even_beyond_a_list():
+    rows = torch.from_numpy(unit(standing_still(CASE.gallery, 100))).float()
+    directions, radius = adaptive.frame(rows)
+    expected = soft_oracles.side_of(rows.double().numpy(), radius).u
+    np.testing.assert_allclose(adaptive.Side(rows, directions, radius).u[:, 0], expected, rtol=1e-4)
+    assert expected.sum() == pytest.approx(len(CASE.gallery), abs=0.5)
+
+
+def test_all_against_all_gains_though_each_finds_itself():
+    case = people(60, 6, 1, noise=1.2)
+    ids, others = np.arange(60).repeat(6), ~np.eye(360, dtype=bool)
+    case = case._replace(gallery=case.query, same=(ids[:, None] == ids) & others)
+    distances, cosines = hhcr(*case.pair), unit(case.query) @ unit(case.query).T
+    assert (distances.argmin(axis=1) == np.arange(360)).mean() > 0.9
+    scores = [case.mean_ap(np.where(others, one, np.inf)) for one in (distances, -cosines)]
+    assert scores[0] > scores[1] + 4
 
 
 @pytest.mark.parametrize("case", HARD.values(), ids=HARD)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.rerank import soft_oracles
-from tests.rerank.cases import HARD, LIMITS, people
+from tests.rerank.cases import HARD, people, standing_still
 from vireid._utils import memory
 from vireid.rerank import PreparedGallery
 
@@ -51,9 +51,44 @@ def test_does_no_harm(case):
         assert case.mean_ap(prepared.distances(case.query)) > case.mean_ap() - 2
 
 
-@pytest.mark.parametrize("case", LIMITS.values(), ids=LIMITS)
-def test_loses_little_at_its_limits(case):
-    assert case.mean_ap(PreparedGallery(case.gallery).distances(case.query)) > case.mean_ap() - 5
+@pytest.mark.parametrize("case", [CASE, people(50, 3, 3, width=400, noise=2, pose=0.5)])
+def test_with_a_sample_equals_its_dense_definition(case, device):
+    sample, query, gallery = case.query[::2], case.query[1::2], case.gallery
+    prepared = PreparedGallery(torch.from_numpy(gallery).to(device), sample_queries=sample)
+    expected = soft_oracles.prepared(query, gallery, sample)
+    np.testing.assert_allclose(prepared.distances(query), expected, atol=1e-3)
+    np.testing.assert_allclose(prepared.distances(query[:1]), expected[:1], atol=1e-3)
+
+
+def test_other_peoples_queries_teach_the_offset_and_the_nuisances():
+    whole = people(200, 2, 2, noise=0.8, pose=0.4, camera=0)
+    query = whole.query + 2 * whole.gallery[:16].mean(axis=0)
+    case = whole._replace(query=query[:200], same=whole.same[:200])
+    without, given = (
+        case.mean_ap(PreparedGallery(case.gallery, sample_queries=sample).distances(case.query))
+        for sample in (None, query[200:])
+    )
+    assert given > without + 10
+
+
+@pytest.mark.parametrize("case", HARD.values(), ids=HARD)
+def test_a_sample_does_no_harm(case):
+    rest = case._replace(query=case.query[1::2], same=case.same[1::2])
+    prepared = PreparedGallery(case.gallery, sample_queries=case.query[::2])
+    assert rest.mean_ap(prepared.distances(rest.query)) > rest.mean_ap() - 2
+
+
+def test_a_sample_of_another_width_is_refused():
+    with pytest.raises(ValueError, match=r"^sample_queries must have the width"):
+        PreparedGallery(CASE.gallery, sample_queries=CASE.query[:, :5])
+
+
+def test_someone_who_stands_still_takes_little_of_the_gain():
+    gains = [
+        CASE.mean_ap(PreparedGallery(rows).distances(CASE.query)[:, :320]) - CASE.mean_ap()
+        for rows in (CASE.gallery, standing_still(CASE.gallery, 1000))
+    ]
+    assert gains[1] > 0.8 * gains[0] > 0
 
 
 def test_cameras_help_when_they_leave_a_mark():

@@ -169,13 +169,10 @@ class Summary(Results):
 
 
 def summarize(reports: Iterable[Report]) -> Summary:
-    """Mean and spread over the reports of several models, such as RegDB's splits or seeds.
+    """Mean and spread over one report for each of several models, such as RegDB's splits or seeds.
 
     Reports of different protocols, recipes, flips or re-rankers are refused, and so is one model
     scored on several splits. RegDB is labelled partial unless its ten splits occur equally often.
-
-    Args:
-        reports: One per trained model.
 
     Example:
         >>> from vireid.metrics import Scores

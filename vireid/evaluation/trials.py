@@ -19,7 +19,7 @@ from vireid.features import FeatureSet, required
 from vireid.metrics import Scores
 from vireid.metrics.scores import evaluate_rows
 from vireid.protocols import Protocol, choose_protocol
-from vireid.rerank import RERANKERS, HHCRSettings, hhcr, hhcr_trials
+from vireid.rerank import RERANKERS, HHCRSettings, hhcr, hhcr_published, hhcr_trials
 
 CAMERA_ARGUMENTS = ("query_cameras", "gallery_cameras")
 BLOCK_ELEMENTS = 2**25
@@ -36,6 +36,8 @@ class Reranker:
             raise TypeError(f"rerank must be a re-ranker's name or a callable, got {rerank!r}")
         function: Any = rerank.func if type(rerank) is partial else rerank
         bound = rerank.keywords if type(rerank) is partial else {}
+        if function is hhcr_published:
+            function, bound = hhcr, bound | {"published": True}
         name = getattr(function, "__name__", type(function).__name__)
         if any(bound.get(argument) is not None for argument in CAMERA_ARGUMENTS):
             raise ValueError("each trial has its own cameras; set rerank_cameras, do not bind them")
@@ -91,8 +93,7 @@ def rerankers(rerank: Any, cameras: bool) -> list[Reranker]:
         raise ValueError("cameras were asked for in re-ranking, but no re-ranker was")
     if cameras and not any(one.uses_cameras for one in chosen):
         names = " and ".join(one.settings["name"] for one in chosen)
-        hint = " (giving hhcr any k selects it)" * ("hhcr_published" in names)
-        raise ValueError(f"cameras were asked for, but {names}{hint} cannot use cameras")
+        raise ValueError(f"cameras were asked for, but {names} cannot use cameras")
     return chosen
 
 

@@ -20,18 +20,15 @@ NON_LOCAL_AFTER = {2: (2, 3), 3: (3, 4, 5)}
 
 
 def load_agw(path: StrPath, *, gem: bool | None = None) -> Baseline:
-    """Load an AGW or CAJ checkpoint (``*_best.t``) without running pickled code.
+    """An AGW or CAJ checkpoint (``*_best.t``), as a :class:`Baseline` in evaluation mode.
 
-    These networks expect 288×144 images, resized with Lanczos.
+    No pickled code is run. These networks expect 288×144 images, resized with Lanczos.
 
     Args:
         path: The checkpoint.
         gem: Whether it was trained with GeM, which the file does not record. By default a network
             with non-local blocks has GeM and one without has average pooling, as their ``agw``
             and ``base`` methods do.
-
-    Returns:
-        A ResNet-50 :class:`Baseline` in evaluation mode.
 
     Example:
         >>> load_agw("sysu_agw_best.t")

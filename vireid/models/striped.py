@@ -40,7 +40,7 @@ class Striped(ReIDModel):
             Head(Stripe(i, stripes), self.taps.widths[-1], num_classes) for i in range(stripes)
         ]
         self.parts = tuple(f"stripe{i + 1}" for i in range(stripes))
-        self.heads = nn.ModuleDict(zip(self.parts, heads, strict=True))
+        self.heads = nn.ModuleDict(dict(zip(self.parts, heads, strict=True)))
         match_device_and_type(self, self.appearance)
         if type(self) is Striped and isinstance(backbone, str) and stripes == 2:
             self.architecture = {"model": "striped", "backbone": backbone, "ablation": None}

@@ -10,12 +10,7 @@ from vireid.modules.attention import CrossAttention, NormLayer, paired_maps, sha
 
 
 class AFEOutput(NamedTuple):
-    """What :class:`AFE` returns.
-
-    Attributes:
-        enhanced: Shaped like the appearance map.
-        fused: Shaped like the shape map.
-    """
+    """``enhanced`` is shaped like the appearance map, and ``fused`` like the shape map."""
 
     enhanced: Tensor
     fused: Tensor

@@ -69,16 +69,13 @@ class CrossAttention(nn.Module):
     def forward(
         self, query: Tensor, context: Tensor, residual: Tensor, infrared: Tensor | None = None
     ) -> Tensor:
-        """Attend and add.
+        """Attend and add. The result is shaped like ``residual``.
 
         Args:
             query: ``(B, query_channels, H, W)``, or tokens.
             context: ``(B, context_channels, H', W')``, or tokens.
             residual: ``(B, out_channels, H, W)``, or tokens.
             infrared: ``(B,)`` bool. If given, only these images change and enter BN's statistics.
-
-        Returns:
-            A tensor shaped like ``residual``.
         """
         q = self.query(as_map("query", query, self.query.in_channels))
         context = as_map("context", context, self.key.in_channels)

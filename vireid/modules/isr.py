@@ -58,16 +58,13 @@ class ISR(nn.Module):
     def forward(
         self, shape_map: Tensor, appearance_map: Tensor, infrared: Tensor | None = None
     ) -> Tensor:
-        """Restore the shape map.
+        """The restored shape map, shaped like ``shape_map``.
 
         Args:
             shape_map: ``(B, channels, H, W)``, or tokens ``(B, N, channels)``.
             appearance_map: The same images and positions, with ``appearance_channels``.
             infrared: ``(B,)`` bool, for a mixed batch: visible images pass through unchanged.
                 Without it every image is restored.
-
-        Returns:
-            A tensor shaped like ``shape_map``.
         """
         shape, appearance = paired_maps(shape_map, appearance_map, *self.channels)
         query = shape + self.align(appearance)

@@ -7,15 +7,12 @@ from vireid._utils import check_count, check_shape, check_type
 
 
 class BNNeck(nn.BatchNorm1d):
-    r"""Batch normalisation with no shift, between a pooled ``(B, C)`` feature and its classifier.
+    r"""Batch normalisation with no shift, between ``(B, channels)`` features and a classifier.
 
     .. math:: \hat f = \gamma\,(f - \mu) / \sigma
 
     Metric losses take :math:`f`; the classifier and retrieval take :math:`\hat f`. As in AGW,
     :math:`\gamma` starts from :math:`\mathcal N(1, 0.01^2)` and the bias is frozen at zero.
-
-    Args:
-        channels: Width of the feature.
 
     Example:
         >>> import torch

@@ -6,12 +6,11 @@ Start with :func:`hhcr`, which needs no tuning.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from vireid.rerank._arguments import HHCRSettings
 from vireid.rerank.graph.search import TopK
-from vireid.rerank.hhcr import HHCRTrial, hhcr, hhcr_topk, hhcr_trials
+from vireid.rerank.hhcr import HHCRTrial, hhcr, hhcr_published, hhcr_topk, hhcr_trials
 from vireid.rerank.peers import aim, alpha_qe, camera_gnn, ecn, gcr, gnn
 from vireid.rerank.prepared import PreparedGallery
 from vireid.rerank.reciprocal import ca_jaccard, k_reciprocal
@@ -19,7 +18,7 @@ from vireid.rerank.reciprocal import ca_jaccard, k_reciprocal
 #: The re-rankers by name, for command lines.
 RERANKERS: dict[str, Callable[..., Any]] = {
     "hhcr": hhcr,
-    "hhcr_published": partial(hhcr, published=True),
+    "hhcr_published": hhcr_published,
     "k_reciprocal": k_reciprocal,
     "ca_jaccard": ca_jaccard,
     "gnn": gnn,
@@ -44,6 +43,7 @@ __all__ = [
     "gcr",
     "gnn",
     "hhcr",
+    "hhcr_published",
     "hhcr_topk",
     "hhcr_trials",
     "k_reciprocal",

@@ -1,5 +1,7 @@
 """HHCR's options, and the checks that every re-ranker makes of its arguments."""
 
+import inspect
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -22,8 +24,8 @@ class HHCRSettings:
     :func:`hhcr_trials` also returns one, with what it chose in place of None.
 
     Attributes:
-        published: Run the paper's equations and nothing else. Giving any k, or
-            ``symmetric=False``, sets this too.
+        published: Run the paper's equations and nothing else. Giving all six k, or
+            ``symmetric=False``, sets this too. Giving only some of them needs it.
         k1: Graph edges of a query. A k beyond the number of items means all of them.
         k2: Propagation and filter width of a query.
         k3: Filter expansion of a query.
@@ -43,7 +45,7 @@ class HHCRSettings:
         anchor: False does not lean on cosine similarity when few people are queried.
 
     Example:
-        >>> (trial,) = hhcr_trials([[1, 0]], [[[1, 1], [0, 1]]], k1=2)
+        >>> (trial,) = hhcr_trials([[1, 0]], [[[1, 1], [0, 1]]], published=True, k1=2)
         >>> trial.settings.published, trial.settings.k1, trial.settings.k2, trial.settings.lam
         (True, 2, 2, 0.3)
     """
@@ -71,6 +73,11 @@ class HHCRSettings:
             check_choice(name, getattr(self, name), (True, False))
             vars(self)[name] = bool(getattr(self, name))  # NumPy's scalars are not JSON.
         vars(self).update({name: int(k) for name, k in given.items()})
+        if 0 < len(given) < len(KS) and not self.published:
+            raise ValueError(
+                f"got {' and '.join(given)}, but the default method has no k: leave every k out, "
+                "or pass published=True for the paper's method, which usually scores lower"
+            )
         vars(self)["published"] |= bool(given) or not self.symmetric
         if self.lam is not None:
             check_number("lam", self.lam, 0, 1)
@@ -78,7 +85,7 @@ class HHCRSettings:
         if self.published and not all(getattr(self, name) for name in ADDED_STEPS):
             raise ValueError(
                 "centre, whiten, hubs and anchor are steps of the default method; the paper's, "
-                "which published=True or any k selects, has none of them to switch off"
+                "which published=True or the six k select, has none of them to switch off"
             )
         if self.published and not self.heterogeneous and self.lam not in (None, 0.3, 1):
             raise ValueError(f"lam is 1 without the heterogeneous stage, so cannot be {self.lam}")
@@ -87,6 +94,15 @@ class HHCRSettings:
         """The fields that the selected method has, as reports list them."""
         others = ADDED_STEPS if self.published else (*KS, "symmetric")
         return {name: value for name, value in asdict(self).items() if name not in others}
+
+
+def shows_settings[Call: Callable[..., Any]](call: Call) -> Call:
+    """Put the fields of :class:`HHCRSettings` in the place of ``**options``, for ``help``."""
+    *own, _ = (signature := inspect.signature(call)).parameters.values()
+    options = inspect.signature(HHCRSettings).parameters.values()
+    keywords = [option.replace(kind=option.KEYWORD_ONLY) for option in options]
+    vars(call)["__signature__"] = signature.replace(parameters=own + keywords)
+    return call
 
 
 def check_counts(**counts: object) -> None:

@@ -2,7 +2,7 @@
 
 :func:`rerank` is the whole method, and its steps follow it in the order in which they run. The
 rows of every matrix are the queries followed by the gallery. P holds the plain features and Z the
-smoothed ones, both of unit length.
+smoothed ones, both of unit length. Every mean and sum counts an item as u_i = 1 / its copies.
 """
 
 import math
@@ -13,58 +13,71 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from vireid._utils.arrays import normalize_
-from vireid._utils.memory import block_size, spans
 from vireid._utils.precision import autocast_off, dot, full_float32
 from vireid.rerank._arguments import HHCRSettings, pool_cameras
 from vireid.rerank.graph import linear
 from vireid.rerank.graph.edges import Edges
-from vireid.rerank.graph.search import Tile, search_across, search_within, tiles_across
+from vireid.rerank.graph.search import Tile, along_rows, search_across, search_within, tiles_across
 
-# Centring removes a share of each group's mean, and that share is the sigmoid of a sum of terms.
-SET_PRIOR = 4.6  # The constant term for a whole set: with no other, 99% of its mean is removed.
-CAMERA_PRIOR = 0.9  # The same for one camera's images: 71%.
-BREADTH = 4.8  # The weight of log(this set's breadth / the other's); more breadth, more people.
-FIT = 42.0  # The weight of log(the factor by which removing the mean improves the matches).
-ENOUGH_IMAGES = 20.0  # The number of a camera's images at which its share is halved.
-
-# Edges.
+# benchmarks/rerank_constants.py fits these.
 NEIGHBOURS = 32  # Each item has this many edges within its own set, and as many to the other.
-SAME_CAMERA = 0.15  # The cosine taken from an edge within a camera, relative to one between two.
-
-# What is measured from the data.
-CHANCE = 0.05  # Added to both shares in `consistency`, since a small set may leave one at zero.
-USUAL_TRUST = 0.125  # Scales trust; at a trust of 1, smoothed and plain features count alike.
-ENOUGH_PEOPLE = 60.0  # The number of people queried at which `evidence` is one half.
-
 ROUNDS = 4  # How often the edges are weighed and each item is moved toward its neighbours.
-WHITENED_ROUNDS = 3  # How many of those, from the first, also whiten the features.
-# Each round is bolder than the last. These two go evenly from their first value to their second.
-LOG_ODDS = -6.7, -3.3  # An edge whose cosine just reaches its bar weighs the sigmoid of this.
-LOG_STEP = -1.3, 1.7  # The log of how far an item moves toward its matches in the other set.
+COPY = 0.06  # Near-copies, such as the frames of someone who stands still, are this close.
+# The log-odds that a group's mean is an offset: a prior, and the weights of two kinds of evidence.
+PRIOR, FIT, CROWD = 11.5, 36.0, 9.0
+SAME_CAMERA = 0.15  # The cosine taken from an edge within a camera, relative to one between two.
+TRUST = 13.0  # The most trust. At a trust of 1, smoothed and plain features count alike.
+ENOUGH_PEOPLE = 60.0  # The number of people queried at which `evidence` is one half.
+FIRST_ODDS = 7.5e-4  # The odds of an edge whose cosine just reaches its bar, in the first round.
+BOLDER = 3.2  # Each round multiplies those odds by this.
 SHARPNESS = 25.0  # How much an edge's log-odds rise for each unit of cosine above its bar.
-MOST_TRUST = 6.0  # The most by which trust multiplies an edge's odds; more would merge people.
-WHITENING = 80.0  # The base strength with which directions that vary between matches are shrunk.
-GAP = 3.1  # That strength is multiplied by exp(GAP · the gap in cosine between the two sets).
-TOTAL_SHARE = 0.23  # The weight in whitening of all variance; that between matches weighs 1.
-UNMATCHED = 0.003  # An item whose edges weigh less than this in all counts little in whitening.
-HUB_SOFTNESS = 0.18  # The temperature of the soft maximum that finds items close to many queries.
-ANCHOR = 0.01  # The weight of plain cosine in the score; it grows when few people are queried.
+STEP = 245.0  # How far an item moves toward its matches in the other set, for each unit of odds.
+WHITENING = 150.0  # The most by which directions that vary between matches are shrunk.
+FEW_PEOPLE = 2.2  # The number of people queried at which plain cosine counts as much as the rest.
 
 
 class Side:
     """The queries or the gallery, with all that does not depend on the other."""
 
-    def __init__(self, whole: Tensor, directions: Tensor | None, centre: bool) -> None:
-        self.whole, self.rows = whole, linear.project(whole, directions)
-        self.is_centred = centre
-        self.mean = self.rows.mean(dim=0, keepdim=True)
-        centred = self.rows - self.mean if centre else self.rows
-        self.lengths = torch.linalg.vector_norm(centred, dim=1, keepdim=True)
-        self.centred = centred / self.lengths.clamp_min(1e-12)
-        self.breadth = linear.breadth(self.centred)
-        self.neighbours = search_within(self.centred, NEIGHBOURS + 1).indices[:, 1:]
+    def __init__(self, whole: Tensor, directions: Tensor | None, radius: float) -> None:
+        self.whole, self.rows, self.radius = whole, linear.project(whole, directions), radius
+        self.unit = normalize(self.rows)
+        scores, neighbours = search_within(self.unit, NEIGHBOURS + 1)
+        self.neighbours, copies = neighbours[:, 1:], self.copies(scores)
+        if len(crowded := (scores[:, -1] > 1 - radius).nonzero()[:, 0]):  # More than a list holds.
+            copies[crowded] = along_rows(self.copies, self.unit[crowded], self.unit)
+        self.u = copies.reciprocal_()
+        self.shares = (self.u / (count := self.u.sum())).T
+        self.mean = self.shares @ self.rows
+        lengths = (X := self.rows - self.mean).norm(dim=1, keepdim=True)
+        self.centred = X.div_(lengths.clamp_min(1e-12))
+        C = (self.centred * self.u).T @ self.centred
+        measures = torch.stack([count, (self.shares @ lengths**2)[0, 0], C.trace(), C.norm()])
+        self.count, self.variance, trace, size = measures.tolist()
+        self.breadth = (trace / size) ** 2 if size else 1  # The number of directions of its spread.
+        # Even noise favours directions only by chance, so none of them is a nuisance.
+        self.structure = max(0, 1 - self.breadth * (1 / self.count + 1 / len(C)))
+
+    def likeness(self, cosines: Tensor) -> Tensor:
+        """How far two items are copies: 1 if they are equal, falling evenly to 0 at the radius."""
+        return torch.rsub(cosines, 1 - 1 / self.radius, alpha=-1 / self.radius).clamp_(0, 1)
+
+    def copies(self, cosines: Tensor) -> Tensor:
+        return self.likeness(cosines).sum(dim=1, keepdim=True)
+
+    def extremes(self, rows: Tensor, *centres: Tensor) -> Tensor:
+        """For each row, less each centre: its lowest and highest cosine with this set's items."""
+        moved = normalize(rows[:, None] - torch.stack(centres, dim=1), dim=2).flatten(0, 1)
+        ends = along_rows(lambda s: torch.stack([s.amin(1), s.amax(1)], dim=1), moved, self.centred)
+        return ends.view(len(rows), -1)
+
+
+def frame(*sets: Tensor) -> tuple[Tensor | None, float]:
+    """The main directions; and the radius of a copy, COPY · √(the sets' mean cosine distance)."""
+    spread = 1 - float(sets[0].mean(dim=0) @ sets[-1].mean(dim=0))
+    return linear.main_directions(*sets), COPY * math.sqrt(max(spread, linear.LEAST_VARIANCE))
 
 
 class Adaptive:
@@ -78,62 +91,44 @@ class Adaptive:
         if cameras is not None:
             cameras = pool_cameras(self.cameras, cameras, self.query, gallery)
         with autocast_off(gallery), full_float32():
-            # Many queries settle the main directions whatever a far smaller gallery holds.
+            # Many queries settle the frame whatever a far smaller gallery holds.
             many = len(self.query) >= max(1024, 4 * len(gallery))
-            directions, query = self._queries_alone if many else self._queries_with(gallery)
-            items = Side(gallery, directions, self.settings.centre)
-            return rerank(query, items, cameras, self.settings)
+            shared, query = self._queries_alone if many else self._queries_with(gallery)
+            return rerank(query, Side(gallery, *shared), cameras, self.settings)
 
     @cached_property
-    def _queries_alone(self) -> tuple[Tensor | None, Side]:
+    def _queries_alone(self) -> tuple[Any, Side]:
         return self._queries_with()
 
-    def _queries_with(self, *gallery: Tensor) -> tuple[Tensor | None, Side]:
-        directions = linear.main_directions(self.query, *gallery)
-        return directions, Side(self.query, directions, self.settings.centre)
+    def _queries_with(self, *gallery: Tensor) -> tuple[Any, Side]:
+        shared = frame(self.query, *gallery)
+        return shared, Side(self.query, *shared)
 
 
 def rerank(
     query: Side, gallery: Side, cameras: Tensor | None, settings: HHCRSettings
 ) -> tuple[Iterator[Tile], HHCRSettings]:
     """The whole method."""
+    Q, u = len(query.rows), torch.cat([query.u, gallery.u])
     X, camera_share = centre(query, gallery, cameras, settings.centre)
-    Z = P = torch.nn.functional.normalize(X)
-    own, across = find_edges(query, gallery, P)
-    unbiased = across
+    P = normalize(X)
+    *edges, with_copies = find_edges(query, gallery, P, u)
     if cameras is not None:
         # A camera that kept its mean shows few people, so its edges are right and lose less.
-        margin = SAME_CAMERA * camera_share
-        own, across = (edges.discounting_same_camera(cameras, margin) for edges in (own, across))
-
-    for index in range(ROUNDS):
-        progress = index / (ROUNDS - 1)
-        log_odds, log_step = (a + progress * (b - a) for a, b in (LOG_ODDS, LOG_STEP))
-        s_own, s_across = own.similarities(Z), across.similarities(Z)
-        best = s_across.amax(dim=1, keepdim=True)
-        if index == 0:
-            data = measure(query, gallery, X, P, own, s_own, across, s_across, best)
-        w = weigh(across, s_across, best, 0.5, log_odds)
-        if settings.homogeneous:
-            own_odds = log_odds - math.log(1 / data.trust + 1 / MOST_TRUST)
-            Z, images = homogeneous(Z, own, weigh(own, s_own, best, 1 - progress, own_odds))
-            w /= across.at_ends(images)  # So a person with many images pulls no harder.
-        mass = w.sum(dim=1, keepdim=True)
-        if settings.heterogeneous:
-            Z = heterogeneous(Z, across, w, mass, math.exp(log_step))
-        if settings.whiten and index < WHITENED_ROUNDS:
-            W = whitening(P, across, w, mass, data)
-            Z, P = Z @ W, normalize_(P @ W)
-        Z = normalize_(Z)
+        edges = [one.discounting_same_camera(cameras, SAME_CAMERA * camera_share) for one in edges]
+    Z, P, _, data = smooth(P, u, edges, query, gallery, settings)
 
     lam = 1 / (1 + data.trust * data.evidence) if settings.lam is None else settings.lam
-    hubs = hubness(P, unbiased) * (lam * data.coverage * settings.hubs)
-    anchor = ANCHOR * settings.anchor / data.evidence
-    return scores(query, gallery, Z, P, lam, hubs, anchor, data), replace(settings, lam=lam)
+    F = torch.cat([math.sqrt(1 - lam) * Z, math.sqrt(lam) * P], dim=1)
+    hubs = hubness(F, with_copies, lam * data.coverage * settings.hubs)
+    anchor = settings.anchor * (FEW_PEOPLE / data.people) ** 2
+    v = variance(X, u, query.count + gallery.count)
+    tiles = scores(query, gallery, F, hubs[Q:, 0], anchor, v)
+    return tiles, replace(settings, lam=lam)
 
 
 def centre(
-    query: Side, gallery: Side, cameras: Tensor | None, on: bool
+    query: Side, gallery: Side, cameras: Tensor | None = None, on: bool = True
 ) -> tuple[Tensor, Tensor | float]:
     """x − c for all items, and the share ρ of its camera's mean that each c holds.
 
@@ -144,138 +139,129 @@ def centre(
     if not on:
         return torch.cat([query.rows, gallery.rows]), 1.0
     Q, rows, shares = len(query.rows), [], []
-    camera_count = 0 if cameras is None else int(cameras.max()) + 1
-    lead = BREADTH * (query.breadth / gallery.breadth).log()
-    priors, members = (SET_PRIOR + lead, SET_PRIOR - lead), (slice(Q), slice(Q, None))
-    pairs = (query, gallery), (gallery, query)
-    for (side, other), fits, prior, span in zip(
-        pairs, _set_fits(query, gallery), priors, members, strict=True
-    ):
-        c = other.mean.lerp(side.mean, _share(fits.mean(dim=0), prior))
+    for side, other, span in (query, gallery, slice(Q)), (gallery, query, slice(Q, None)):
+        c = set_centre(side, other)
         if cameras is not None:
-            groups = linear.Groups(cameras[span], camera_count)
-            means = groups.means(side.rows)
-            fits = torch.stack([_fit(side.rows - mean, other) for mean in (means, c)], dim=1)
-            share = _share(groups.means(fits), CAMERA_PRIOR)
-            shares.append(share / (1 + (ENOUGH_IMAGES / groups.sizes.float()) ** 2))
-            c = c.lerp(means, shares[-1])
+            means, sizes = linear.group_means(side.rows, cameras[span], side.u)
+            ends = other.extremes(side.rows, means, side.mean.expand_as(means))
+            ends, _ = linear.group_means(ends, cameras[span], side.u)
+            shares.append(offset_share(*ends.split(1, dim=1), crowd=-1))
+            # Chance alone puts the mean of m items variance / m away.
+            chance = (
+                side.variance
+                / sizes
+                / (offsets := means - side.mean).square().sum(dim=1, keepdim=True)
+            )
+            c = c + offsets * shares[-1] * (1 - chance.nan_to_num(1).clamp(0, 1))
         rows.append(side.rows - c)
     return torch.cat(rows), torch.cat(shares) if shares else 1.0
 
 
-def _share(fits: Tensor, prior: Tensor | float) -> Tensor:
-    """ρ = σ(prior + FIT · log(fit with the own mean removed / fit with the broader one)).
+def set_centre(side: Side, other: Side) -> Tensor:
+    """A few people spread in fewer directions than the other set, and have less variance.
 
-    A group's fit is its average cosine with its best matches in the other set.
+    The variance that they lack is then the squared distance between the two means. So crowd is
+    log(breadth / the other's), less the share of that distance which the lack explains.
     """
-    return (prior - FIT * fits.clamp_min(1e-6).log().diff()).sigmoid()
+    means = (side.shares @ other.extremes(side.rows, side.mean, other.mean))[0]
+    *ends, distance = torch.stack([*means, side.mean.dist(other.mean)]).tolist()
+    explained = min(max(other.variance - side.variance, 0) / max(distance**2, 1e-12), 1)
+    crowd = math.log(side.breadth / other.breadth) - explained
+    return other.mean.lerp(side.mean, offset_share(*ends, crowd=crowd))
 
 
-def _fit(rows: Tensor, other: Side) -> Tensor:
-    blocks = spans(len(rows), block_size(rows.device) // len(other.rows))
-    return torch.cat([(normalize_(rows[block]) @ other.centred.T).amax(dim=1) for block in blocks])
+def offset_share(*ends: Any, crowd: float) -> Any:
+    """ρ = σ(PRIOR + FIT · log(fit about the own mean / fit about the broader) + CROWD · crowd).
+
+    A fit is the mean highest cosine over the size of the mean lowest. Only true matches raise it.
+    """
+    low, high, broader_low, broader_high = (abs(end) + 1e-3 for end in ends)
+    return 1 / (
+        1 + (broader_high / broader_low * low / high) ** FIT * math.exp(-PRIOR - CROWD * crowd)
+    )
 
 
-def _set_fits(query: Side, gallery: Side) -> list[Tensor]:
-    """Each set's :func:`_fit` less its own mean and less the other's, all four from one product."""
-    fits = [side.rows.new_full((len(side.rows), 2), -torch.inf) for side in (query, gallery)]
-    offset = query.mean - gallery.mean
-    shifts = offset @ gallery.centred.T, -offset @ query.centred.T
-    for tile in tiles_across(query.centred, gallery.centred):
-        views = zip((query, gallery), (tile, tile.T), shifts, fits, strict=True)
-        for side, (rows, columns, cosines), shift, fit in views:
-            shifted = (cosines * side.lengths[rows]).add_(shift[:, columns])
-            fit[rows].clamp_min_(torch.stack([cosines.amax(dim=1), shifted.amax(dim=1)], dim=1))
-    for side, other, fit in zip((query, gallery), (gallery, query), fits, strict=True):
-        fit[:, 1].div_(torch.linalg.vector_norm(side.rows - other.mean, dim=1).clamp_min_(1e-12))
-    return fits
+def find_edges(query: Side, gallery: Side, P: Tensor, u: Tensor) -> list[Edges]:
+    """From each item to its nearest in its own set; to those in the other set; and those again.
 
-
-def find_edges(query: Side, gallery: Side, P: Tensor) -> tuple[Edges, Edges]:
-    """From each item to its nearest in its own set, and to its nearest in the other."""
+    An item's copy in the other set, as when all search all, teaches nothing. Only the last keep it.
+    """
     Q, length = len(query.rows), min(NEIGHBOURS, len(P) - 1)
     forward, backward = search_across(P[:Q], P[Q:], NEIGHBOURS)
-    return (
-        Edges.of([query.neighbours, gallery.neighbours + Q], [Q, 0], length),
-        Edges.of([forward.indices + Q, backward.indices], [0, Q], length),
-    )
+    own = Edges.of([query.neighbours, gallery.neighbours + Q], [Q, 0], length, u)
+    across = Edges.of([forward.indices + Q, backward.indices], [0, Q], length, u)
+    copies = query.likeness(across.similarities(torch.cat([query.unit, gallery.unit])))
+    return [own, replace(across, bias=across.bias - copies), across]
 
 
 class Measures(NamedTuple):
     trust: float  # How surely nearest neighbours show one person; about 1 when in doubt.
-    evidence: float  # From 0 to 1, by the number of people queried.
+    people: float  # How many are queried.
+    evidence: float  # From 0 to 1, by that number.
     coverage: float  # From 0 to 1, by the share of the gallery that they match.
-    gap: float  # How much closer an item's own set comes than the other, in cosine.
-    structure: float  # From 0 to 1, by how safe it is to whiten the gallery.
-    variance: float  # Of the centred features.
+
+
+def smooth(
+    P: Tensor, u: Tensor, edges: list[Edges], query: Side, gallery: Side, steps: HHCRSettings
+) -> tuple[Tensor, Tensor, list[Tensor], Measures]:
+    """The rounds. They give Z, the whitened P, each round's whitening, and the measures.
+
+    An item's bar lies between the mean of its list, which is how close its look-alikes come, and
+    its best similarity in the other set. So each item is judged on its own scale.
+    """
+    Z, (own, across), whitenings = P, edges, []
+    for index in range(ROUNDS):
+        odds = FIRST_ODDS * BOLDER**index
+        s_own, s_across = own.similarities(Z), across.similarities(Z)
+        best = s_across.amax(dim=1, keepdim=True)
+        if index == 0:
+            nearest, match = (
+                own.best(s_own),
+                across.best(s_across.sub(across.at_ends(best), alpha=0.5)),
+            )
+            data = measure(query, gallery, P, u, nearest, match, steps.centre)
+        w = weigh(across, s_across, across.mean(s_across).lerp_(best, 0.5), odds, SHARPNESS)
+        if steps.homogeneous:
+            bars = best.lerp(own.mean(s_own), index / (ROUNDS - 1))
+            Z, images = homogeneous(Z, own, weigh(own, s_own, bars, odds * data.trust, SHARPNESS))
+            w /= across.at_ends(images)  # So a person with many images pulls no harder.
+        if steps.heterogeneous:
+            Z = heterogeneous(Z, across, w, STEP * odds)
+        if steps.whiten and index < ROUNDS - 1:
+            strength = WHITENING * data.evidence * data.coverage * gallery.structure
+            whitenings.append(W := linear.damping(nuisance(P, u, across, w), strength))
+            Z, P = Z @ W, P @ W
+        Z = normalize(Z)
+    return Z, normalize(P), whitenings, data
 
 
 def measure(
-    query: Side,
-    gallery: Side,
-    X: Tensor,
-    P: Tensor,
-    own: Edges,
-    s_own: Tensor,
-    across: Edges,
-    s_across: Tensor,
-    best: Tensor,
+    query: Side, gallery: Side, P: Tensor, u: Tensor, nearest: Tensor, match: Tensor, centred: bool
 ) -> Measures:
-    """Take every measure, from the similarities s along the edges and each item's best one.
+    """From each item's nearest neighbour in its own set, and its match in the other.
 
-    An item's match is the j in the other set with the highest s_ij − best_j / 2. The second term
-    marks down hubs: items that are close to everything.
+    trust = TRUST · a² / (a² + m). a is the share of items that have their neighbour's match, as
+    two images of a person do. m is the share that are their match's match, as lone images are.
+
+    people = 1 / the chance that two queries show one person. That is seen in how often their
+    matches collide, and in the length of the mean that centring left them in common.
     """
-    marked_down = s_across.sub(across.at_ends(best), alpha=0.5)
-    match = across.ends.gather(1, marked_down.argmax(dim=1, keepdim=True))
-    closest, nearest = s_own.max(dim=1, keepdim=True)
-    Q, (G, D) = len(query.rows), gallery.rows.shape
-    measures = (
-        consistency(match, own.ends.gather(1, nearest)),
-        linear.occurrences(match[:Q, 0], len(match)).square().sum(dtype=torch.float32),
-        torch.linalg.vector_norm(P[:Q].mean(dim=0)),
-        query.breadth,
-        gallery.breadth,
-        (closest.clamp_min(-1) - best).mean(),
-        torch.linalg.vector_norm(X),
-    )
-    # One wait for the device.
-    trust, pairs, common, b_q, b_g, gap, length = torch.stack(measures).tolist()
-    n = people_queried(pairs / Q**2, common * query.is_centred, b_q / b_g)
-    evidence, coverage = n / (n + ENOUGH_PEOPLE), min(1, 2 * n / G)
-    variance = max(length**2 / len(X), linear.LEAST_VARIANCE)
-    return Measures(trust, evidence, coverage, gap, linear.structure(b_g, G, D), variance)
-
-
-def consistency(match: Tensor, nearest: Tensor) -> Tensor:
-    """trust = (a + CHANCE)² / (m + CHANCE) / USUAL_TRUST: are neighbours the same person?
-
-    a is the share of items that have the same match as their nearest neighbour, as two images of a
-    person do. m is the share that are their own match's match, as lone images are.
-    """
-    items = torch.arange(len(match), device=match.device)[:, None]
+    items, Q = torch.arange(len(P), device=P.device)[:, None], len(query.rows)
     tests = torch.cat([match == match.take(nearest), items == match.take(match)], dim=1)
-    a, m = tests.mean(dim=0, dtype=torch.float32).add_(CHANCE)
-    return a.square() / (USUAL_TRUST * m)
+    matched = P.new_zeros(len(P)).index_add_(0, match[:Q, 0], query.shares[0])
+    lengths = matched.norm(), (query.shares @ P[:Q]).norm()
+    *passed, collisions, common = torch.stack([*(tests * u).sum(dim=0), *lengths]).tolist()
+    N = query.count + gallery.count
+    a, m = (count / N + N**-0.5 for count in passed)  # Chance is added to both.
+    n = 1 / (collisions**2 + centred * common**2)
+    coverage = min(1, 2 * n / gallery.count)  # Even lone matches collide once each by chance.
+    return Measures(TRUST * a**2 / (a**2 + m), n, n / (n + ENOUGH_PEOPLE), coverage)
 
 
-def people_queried(collisions: float, common: float, relative_breadth: float) -> float:
-    """n = 1 / (the chance that two queries show one person).
-
-    That chance is seen in how often their matches collide, and in the length of the mean that
-    centring left them in common. Frames of a video split one match into many, so the first is
-    raised by as much as the queries are narrower than the gallery.
-    """
-    return 1 / (collisions / min(1, relative_breadth) + common**2)
-
-
-def weigh(edges: Edges, s: Tensor, best: Tensor, bar: float, log_odds: Tensor | float) -> Tensor:
-    """w_ij = σ(log_odds + SHARPNESS · (s_ij − (θ_i + θ_j) / 2)).
-
-    θ_i lies ``bar`` of the way from the mean of i's list, which is how close its look-alikes come,
-    to its best similarity in the other set. So each item is judged on its own scale.
-    """
-    return edges.weigh(s, edges.mean(s).lerp_(best, bar), SHARPNESS, log_odds)
+def weigh(edges: Edges, s: Tensor, bars: Tensor, odds: float, sharpness: float) -> Tensor:
+    """w_ij = u_j σ(log odds + sharpness · (s_ij − (θ_i + θ_j) / 2)), for each item's bar θ."""
+    half = torch.rsub(bars, math.log(odds) / 2, alpha=sharpness / 2)
+    return edges.at_ends(half).add_(half).add_(s, alpha=sharpness).sigmoid_().mul_(edges.counts)
 
 
 def homogeneous(Z: Tensor, own: Edges, w: Tensor) -> tuple[Tensor, Tensor]:
@@ -284,50 +270,48 @@ def homogeneous(Z: Tensor, own: Edges, w: Tensor) -> tuple[Tensor, Tensor]:
     return own.sum(w, Z).add_(Z).div_(images), images
 
 
-def heterogeneous(Z: Tensor, across: Edges, w: Tensor, mass: Tensor, step: float) -> Tensor:
+def heterogeneous(Z: Tensor, across: Edges, w: Tensor, step: float) -> Tensor:
     """z_i ← z_i + step · Σ_j w_ij z_j / (1 + Σ_j w_ij), over the other set."""
-    return Z.addcdiv(across.sum(w, Z), mass + 1, value=step)
+    return Z.addcdiv(across.sum(w, Z), w.sum(dim=1, keepdim=True).add_(1), value=step)
 
 
-def whitening(P: Tensor, across: Edges, w: Tensor, mass: Tensor, data: Measures) -> Tensor:
-    """(I + strength · (RᵀR / tr RᵀR + TOTAL_SHARE · PᵀP / N))^−½.
+def nuisance(P: Tensor, u: Tensor, edges: Edges, w: Tensor) -> Tensor:
+    """The covariance of r_i = Σ_j w_ij p_j / Σ_j w_ij − p_i, scaled to a trace of 1.
 
-    The residual r_i = Σ_j w_ij (p_j − p_i) / (UNMATCHED + Σ_j w_ij) is how an item differs from its
-    matches: in pose, light and modality.
+    That is how an item differs from its matches: in pose, light and modality.
     """
-    strength = WHITENING * data.evidence * data.coverage * data.structure
-    strength *= math.exp(GAP * data.gap)
-    R = across.sum(w, P).addcmul_(P, mass, value=-1).div_(mass + UNMATCHED)
-    nuisance = R.T @ R
-    nuisance /= nuisance.trace().clamp_min(1e-12)
-    nuisance.addmm_(P.T, P, beta=strength, alpha=strength * TOTAL_SHARE / len(P))
-    return linear.damping(nuisance)
+    R = edges.sum(w / w.sum(dim=1, keepdim=True).clamp_min(1e-30), P).sub_(P)
+    C = (R * u).T @ R
+    return C / C.trace().clamp_min(1e-6)
 
 
-def hubness(P: Tensor, across: Edges) -> Tensor:
-    """h_i = T log Σ_j exp(p_i · p_j / T) over i's edges to the other set, with T = HUB_SOFTNESS."""
-    return (across.similarities(P) / HUB_SOFTNESS).logsumexp(dim=1) * HUB_SOFTNESS
+def variance(X: Tensor, u: Tensor, count: float) -> float:
+    return max(float((u.T @ X.square()).sum()) / count, linear.LEAST_VARIANCE)
+
+
+def hubness(F: Tensor, across: Edges, strength: float) -> Tensor:
+    """h_i ← strength · T log Σ_j u_j exp((f_i · f_j − h_j) / T), with T = 2 / SHARPNESS.
+
+    These are Sinkhorn's steps. They mark down an item that is close to many in the other set.
+    """
+    scores = across.counts.log().add_(across.similarities(F), alpha=SHARPNESS / 2)
+    h = scores.logsumexp(dim=1, keepdim=True)
+    for _ in range(ROUNDS - 1):
+        h = scores.sub(across.at_ends(h), alpha=strength).logsumexp(dim=1, keepdim=True)
+    return h * (strength * 2 / SHARPNESS)
 
 
 def scores(
-    query: Side,
-    gallery: Side,
-    Z: Tensor,
-    P: Tensor,
-    lam: float,
-    hubs: Tensor,
-    anchor: float,
-    data: Measures,
+    query: Side, gallery: Side, F: Tensor, hubs: Tensor, anchor: float, variance: float
 ) -> Iterator[Tile]:
     """(1 − λ) z_q · z_g + λ p_q · p_g − hubs_g + (rest + anchor · (cos − 1)) / variance.
 
     cos is that of the features as given, and rest is its part outside the main directions.
     """
     Q = len(query.rows)
-    left = torch.cat([(1 - lam) * Z[:Q], lam * P[:Q], query.rows / -data.variance], dim=1)
-    right = torch.cat([Z[Q:], P[Q:], gallery.rows], dim=1)
-    penalty = hubs[Q:] + anchor / data.variance
+    left = torch.cat([F[:Q], query.rows / -variance], dim=1)
+    right, penalty = torch.cat([F[Q:], gallery.rows], dim=1), hubs + anchor / variance
     for tile in tiles_across(left, right):
         cosines = dot(query.whole[tile.rows], gallery.whole[tile.columns])
-        tile.values.add_(cosines, alpha=(1 + anchor) / data.variance).sub_(penalty[tile.columns])
+        tile.values.add_(cosines, alpha=(1 + anchor) / variance).sub_(penalty[tile.columns])
         yield tile

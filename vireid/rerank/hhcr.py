@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from vireid._utils import check_count
 from vireid._utils.arrays import Array, as_matrix, same_kind, unit_rows
 from vireid._utils.memory import check_fits
-from vireid.rerank._arguments import HHCRSettings, check_result_fits, matching_rows
+from vireid.rerank._arguments import HHCRSettings, check_result_fits, matching_rows, shows_settings
 from vireid.rerank.adaptive import Adaptive
 from vireid.rerank.graph import as_distances
 from vireid.rerank.graph.search import TopK, best_of
@@ -14,17 +14,13 @@ from vireid.rerank.published import Published
 
 
 class HHCRTrial(NamedTuple):
-    """One gallery's result from :func:`hhcr_trials`.
-
-    Attributes:
-        distances: ``(Q, G)`` float32, smaller is closer.
-        settings: All that was given or chosen.
-    """
+    """One gallery's ``(Q, G)`` ``distances``, and the ``settings`` that were given or chosen."""
 
     distances: Any
     settings: HHCRSettings
 
 
+@shows_settings
 def hhcr(
     query: Array,
     gallery: Array,
@@ -36,10 +32,10 @@ def hhcr(
     """Re-rank with heterogeneous and homogeneous consistency.
 
     **The default is this library's own method**, so do not report its scores as the paper's.
-    ``published=True``, or any k, runs the paper's equations. :doc:`/reranking` gives both.
+    :func:`hhcr_published` runs the paper's equations. :doc:`/reranking` gives both.
 
     Both are transductive: a query's row depends on the other queries. For independent answers, use
-    :class:`PreparedGallery`.
+    :class:`PreparedGallery`. If the result would not fit in memory, use :func:`hhcr_topk`.
 
     Args:
         query: ``(Q, D)`` features of any length, as an array or a tensor.
@@ -47,21 +43,15 @@ def hhcr(
         query_cameras: ``(Q,)`` numbers or strings, for the default method. Give the cameras of
             both sets or neither.
         gallery_cameras: ``(G,)`` labels of the same kind. Equal labels mean the same camera.
-        **options: The fields of :class:`HHCRSettings`: ``published``, ``k1`` to ``k6``, ``lam``,
-            and a switch for each step.
+        **options: The other keywords, which :class:`HHCRSettings` describes.
 
     Returns:
         ``(Q, G)`` float32 distances, smaller is closer. A tensor on the device of ``query``
         if that is a tensor, and a NumPy array if not.
 
-    Raises:
-        MemoryError: If the result would not fit in memory. Use :func:`hhcr_topk` then.
-
     Example:
         >>> query, gallery = [[1.0, 0.1], [0.1, 1.0]], [[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]]
         >>> hhcr(query, gallery).argmin(axis=1)
-        array([2, 0])
-        >>> hhcr(query, gallery, k1=2, k2=1, k4=2, k5=1).argmin(axis=1)
         array([2, 0])
     """
     cameras = None if gallery_cameras is None else [gallery_cameras]
@@ -69,6 +59,19 @@ def hhcr(
     return next(hhcr_trials(query, [gallery], **options)).distances
 
 
+def hhcr_published(query: Array, gallery: Array, **options: Any) -> Any:
+    """The paper's equations (arXiv:2603.16165) alone: :func:`hhcr` with ``published=True``.
+
+    It takes ``k1`` to ``k6``, ``lam``, ``symmetric``, ``heterogeneous`` and ``homogeneous``. Each k
+    that is left out is chosen from the features.
+
+    >>> hhcr_published([[1.0, 0.1]], [[0.0, 1.0], [1.0, 0.0]], k1=2, k2=1).shape
+    (1, 2)
+    """
+    return hhcr(query, gallery, published=True, **options)
+
+
+@shows_settings
 def hhcr_topk(
     query: Array,
     gallery: Array,
@@ -82,9 +85,6 @@ def hhcr_topk(
 
     It takes the same cameras and options. At most G matches are returned.
 
-    Returns:
-        ``(Q, k)`` distances and gallery indices, closest first.
-
     Example:
         >>> hhcr_topk([[1.0, 0.1]], [[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]], 2).indices
         array([[2, 0]])
@@ -96,6 +96,7 @@ def hhcr_topk(
     return best_of(method.similarities(items, gallery_cameras)[0], int(k)).as_top_k(query)
 
 
+@shows_settings
 def hhcr_trials(
     query: Array,
     galleries: Iterable[Array],
@@ -140,7 +141,7 @@ def _method(query: Array, cameras: Any, gallery_cameras: Any, settings: HHCRSett
         raise ValueError(f"give both query_cameras and gallery_cameras or neither; got {given}")
     if settings.published and cameras is not None:
         raise ValueError(
-            "the paper's method, which published=True or any k selects, cannot use cameras; "
+            "the paper's method, which published=True or the six k select, cannot use cameras; "
             "leave out the cameras, or else those options"
         )
     rows = unit_rows("query", query)

@@ -1,45 +1,83 @@
 """Re-ranking for queries that arrive one at a time."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from vireid._utils import check_choice
+from vireid._utils import check_choice, check_count
 from vireid._utils.arrays import Array, as_labels, same_kind, unit_rows
-from vireid._utils.memory import block_size, row_spans, spans
+from vireid._utils.memory import block_size, check_fits, row_spans, spans
 from vireid._utils.precision import autocast_off, dot, full_float32
-from vireid.rerank._arguments import check_counts, check_result_fits, matching_rows
+from vireid.rerank import adaptive
+from vireid.rerank._arguments import HHCRSettings, check_result_fits, matching_rows
+from vireid.rerank.adaptive import Side, frame, homogeneous, nuisance, variance, weigh
 from vireid.rerank.graph import as_distances, linear
 from vireid.rerank.graph.edges import Edges
-from vireid.rerank.graph.search import Best, Tile, TopK, best_of, tiles_within
+from vireid.rerank.graph.search import Tile, TopK, along_rows, best_of
 
-NEIGHBOURS = 32  # The edges of each item.
-ROUNDS = 3  # How often the edges are weighed and each item is moved toward its neighbours.
-ENOUGH_ITEMS = 50.0  # The gallery size at which `evidence`, from 0 to 1, is one half.
-WHITENING = 160.0  # The base strength with which the directions that vary most are shrunk.
-SKEW = 1.6  # That strength is multiplied by exp(−SKEW · the skew of the gallery's cosines).
-BAR = 0.38  # An item's bar lies this share of the way from its edges' mean cosine to 1.
+NUISANCES = 64  # How many directions are kept of what a sample teaches.
+HUBS = 1.6  # The weight of an item's closeness to a sample that covers the whole gallery.
+# With no sample: how far the directions between neighbours, and those of all variance, are shrunk.
+BETWEEN_NEIGHBOURS, ALL_VARIANCE = 60.0, 20.0
+ANCHOR = 0.7  # With no sample, the weight of plain cosine. It grows when the gallery is small.
+ROUNDS = 2  # How often the edges are weighed and each item is moved toward its neighbours.
 SHARPNESS = 13.0  # How much an edge's log-odds rise for each unit of cosine above its bar.
-# An edge that just reaches its bar has the odds (clarity / CLEAR) ** CLARITY; see `clarity`.
-CLEAR, CLARITY = 75.0, 1.3
-SAME_CAMERA = 0.15  # The cosine taken from an edge within a camera, relative to one between two.
+CLEAR = 20.0  # An edge that just reaches its bar has the odds (clarity / CLEAR)².
 COMPANIONS = 0.3  # The most that an item's score gains for being a neighbour of the best match.
-ANCHOR = 0.37  # The weight of plain cosine in the score; it grows when the gallery is small.
+
+
+class Lesson(NamedTuple):
+    """What earlier queries teach. It holds averages over them, and none of them."""
+
+    offset: Tensor  # (1, D): how the queries' modality lies from the gallery's.
+    nuisances: Tensor  # Rows whose scatter says how matches differ.
+    anchor: Tensor  # The weight of plain cosine, by the number of people in the sample.
+    hubs: Tensor  # (G,): what each item loses for being closer than most to the sample.
+
+
+def learn(gallery: Tensor, sample: Array) -> Lesson:
+    """Run the default method on the sample, and keep what would hold for any query."""
+    earlier = matching_rows("sample_queries", sample, "the gallery", gallery)
+    with autocast_off(gallery), full_float32():
+        directions, radius = frame(earlier, gallery)
+        sides = queries, items = (
+            Side(earlier, directions, radius),
+            Side(gallery, directions, radius),
+        )
+        Q, u, P = (
+            len(earlier),
+            torch.cat([queries.u, items.u]),
+            normalize(adaptive.centre(*sides)[0]),
+        )
+        edges = adaptive.find_edges(*sides, P, u)[:2]
+        *_, (first, second, *_), data = adaptive.smooth(P, u, edges, *sides, HHCRSettings())
+        W, T = first @ second, 2 / adaptive.SHARPNESS  # Later rounds fit the sample's own people.
+        P = normalize(P @ W)
+        hubs = T * along_rows(lambda s: (s / T + queries.u.T.log()).logsumexp(1), P[Q:], P[:Q])
+        kept, axes = torch.linalg.eigh(W @ W.T)
+        nuisances = (axes * (1 / kept - 1).relu().sqrt()).T[:NUISANCES]
+        offset = adaptive.set_centre(queries, items) - items.mean
+        if directions is not None:
+            offset, nuisances = offset @ directions, nuisances @ directions
+    anchor = hubs.new_tensor(adaptive.FEW_PEOPLE / data.people).square()
+    # A few regular visitors would otherwise mark their own pictures down.
+    return Lesson(
+        offset, nuisances, anchor, HUBS * data.coverage**2 * data.evidence * (hubs - hubs.mean())
+    )
 
 
 class PreparedGallery:
     r"""A gallery that is re-ranked once and then answers each query on its own.
 
-    This is not in the paper. Preparation runs the steps of the default :func:`hhcr` that need no
-    queries, and :doc:`/reranking` describes them. A query then costs one product with the
-    gallery, like a cosine search.
+    This is not in the paper. A query costs one product with the gallery, like a cosine search.
 
     Args:
         gallery: ``(G, D)`` features. They are copied, and stay on their device.
+        sample_queries: Features of earlier, unlabelled queries, from the cameras that will ask.
         gallery_cameras: ``(G,)`` numbers or strings, if known. Neighbours from other cameras then
             count for more.
         centre: This and the keywords after it each switch one step off when False.
@@ -56,6 +94,7 @@ class PreparedGallery:
         self,
         gallery: Array,
         *,
+        sample_queries: Array | Lesson | None = None,
         gallery_cameras: Any = None,
         centre: bool = True,
         whiten: bool = True,
@@ -67,27 +106,36 @@ class PreparedGallery:
         for name, switch in {**steps, "companions": companions, "anchor": anchor}.items():
             check_choice(name, switch, (True, False))
         whole = unit_rows("gallery", gallery)
-        cameras = None
-        if gallery_cameras is not None:
-            labels = as_labels("gallery_cameras", gallery_cameras, len(whole))
-            cameras = torch.from_numpy(np.unique(labels, return_inverse=True)[1]).to(whole.device)
-        evidence = len(whole) / (len(whole) + ENOUGH_ITEMS)
+        lesson = sample_queries
+        if lesson is not None and not isinstance(lesson, Lesson):
+            lesson = learn(whole, lesson)
         with autocast_off(whole), full_float32():
-            directions = linear.main_directions(whole)
-            rows = linear.project(whole, directions)
-            mean = rows.mean(dim=0, keepdim=True) * bool(centre)
-            X = rows - mean
-            Y, edges, w = _prepare(X, cameras, evidence, whiten, homogeneous)
+            directions, radius = frame(whole)
+            side = Side(whole, directions, radius)
+            edges = Edges.of([side.neighbours], [0], max(side.neighbours.shape[1], 1), side.u)
+            if gallery_cameras is not None:
+                labels = as_labels("gallery_cameras", gallery_cameras, len(whole))
+                codes = torch.from_numpy(np.unique(labels, return_inverse=True)[1]).to(whole.device)
+                edges = edges.discounting_same_camera(codes, adaptive.SAME_CAMERA)
+            evidence = 1 / (1 + adaptive.ENOUGH_PEOPLE / side.count)
+            if lesson:
+                C = (taught := linear.project(lesson.nuisances, directions)).T @ taught
+            else:
+                C = evidence * side.structure * _own_nuisance(side, edges)
+            X, W = side.rows - side.mean * centre, linear.damping(C, float(whiten))
+            Z, w = _smooth(normalize(X @ W), side, edges, homogeneous)
 
-            # The score, (q − mean)·y + (anchor · (cos − 1) + the part of cos that y lacks) / v,
+            # The score, (q − c)·y + (anchor · (cos − 1) + the part of cos that y lacks) / v,
             # is linear in q. So all of it folds into one vector and one offset for each item.
-            variance = max(float(X.square().sum(dim=1).mean()), linear.LEAST_VARIANCE)
-            weight = ANCHOR * bool(anchor) / evidence**2
-            self._offsets = -dot(mean, Y) - weight / variance
-            Y -= rows / variance
-            self._features = whole.mul_((1 + weight) / variance)
+            v = variance(X, side.u, side.count)
+            Y = Z @ W.T / variance(X @ W, side.u, side.count) ** 0.5 - side.rows / v
+            weight = anchor * (float(lesson.anchor) if lesson else ANCHOR / evidence**2)
+            c = (side.shares @ whole + (lesson.offset if lesson else 0)) * centre
+            self._offsets = dot(c, whole) * (weight / v) - weight / v
+            self._features = whole.mul_((1 + weight) / v)
             for span in row_spans(len(whole), whole.shape[1], whole.device):
                 whole[span] += Y[span] if directions is None else dot(Y[span], directions.T)
+            self._offsets -= dot(c, whole) + (lesson.hubs if lesson else 0)
         items = torch.arange(len(whole), device=whole.device)[:, None]
         # A best match b lends COMPANIONS · w_bg to each neighbour g, and the most to itself.
         self._companions = torch.cat([items, edges.ends], dim=1)
@@ -105,8 +153,9 @@ class PreparedGallery:
 
     def topk(self, query: Array, k: int) -> TopK:
         """The ``k`` smallest of each query's :meth:`distances`, and their gallery rows."""
-        check_counts(k=k)
+        check_count("k", k)
         queries = matching_rows("query", query, "the gallery", self._features)
+        check_fits(f"the top {k:,}", 24 * len(queries) * min(k, len(self)), queries.device)
         return best_of(self._tiles(queries), int(k)).as_top_k(query)
 
     def _tiles(self, queries: Tensor) -> Iterator[Tile]:
@@ -117,58 +166,26 @@ class PreparedGallery:
             yield Tile(rows, slice(0, len(self)), scores)
 
 
-def _prepare(
-    X: Tensor, cameras: Tensor | None, evidence: float, whiten: bool, homogeneous: bool
-) -> tuple[Tensor, Edges, Tensor]:
-    """The vectors y that a centred query is multiplied by, the edges and their last weights."""
-    P = normalize(X)
-    edges, skew = _search(P)
-    spread = linear.breadth(P)
-    W = whitening(P, evidence * linear.structure(float(spread), *P.shape) * bool(whiten), skew)
-    X = X @ W
-    Z = normalize(X)
-    if cameras is not None:
-        edges = edges.discounting_same_camera(cameras, SAME_CAMERA)
+def _own_nuisance(side: Side, edges: Edges) -> Tensor:
+    """With no sample, an item's nearest neighbours stand in for its matches."""
+    s, P = edges.similarities(side.centred), side.centred
+    bars = edges.mean(s).lerp_(s.amax(dim=1, keepdim=True), 0.5)
+    w = weigh(edges, s, bars, adaptive.FIRST_ODDS, adaptive.SHARPNESS)
+    return BETWEEN_NEIGHBOURS * nuisance(P, side.u, edges, w) + ALL_VARIANCE * P.T * side.shares @ P
+
+
+def _smooth(Z: Tensor, side: Side, edges: Edges, on: bool) -> tuple[Tensor, Tensor]:
+    """Z after the rounds, and the edges' last weights.
+
+    clarity = breadth · mean_i (best_i − l_i) / (1 − l_i), for the lists' means l. It says how far
+    nearest neighbours stand out. In few directions they do so by chance.
+    """
     for index in range(ROUNDS):
         s = edges.similarities(Z)
         level = edges.mean(s)
         if index == 0:
-            log_odds = CLARITY * (clarity(s, level, spread) / CLEAR).log()
-        w = edges.weigh(s, level + BAR * (1 - level), SHARPNESS, log_odds)
-        if homogeneous:
-            Z = normalize(Z + edges.sum(w, Z))
-    return Z @ W.T / X.square().sum(dim=1).mean().clamp_min(linear.LEAST_VARIANCE).sqrt(), edges, w
-
-
-def _search(P: Tensor) -> tuple[Edges, Tensor]:
-    """Each item's neighbours; and the skew of all the cosines, mean s³ / (mean s²)^1.5."""
-    best, moments = Best(NEIGHBOURS + 1), P.new_zeros(2)
-    for tile in tiles_within(P):
-        best.add(tile)
-        if tile.rows.start <= tile.columns.start:  # The tiles below the diagonal mirror these.
-            s = tile.values.nan_to_num(posinf=0)
-            squares = s.square()
-            copies = 1 if tile.rows == tile.columns else 2
-            moments += copies * torch.stack([squares.sum(), squares.mul_(s).sum()])
-    second, third = moments / len(P) ** 2
-    lists = best.lists().indices[:, 1:]
-    return Edges.of([lists], [0], max(lists.shape[1], 1)), third / (second**1.5 + 1e-9)
-
-
-def whitening(P: Tensor, support: float, skew: Tensor) -> Tensor:
-    """(I + WHITENING · support · exp(−SKEW · skew) · PᵀP / G)^−½.
-
-    Pose and light spread items evenly both ways along a direction. People with many images lie to
-    one side, which skews the cosines, and their directions must not be damped.
-    """
-    strength = WHITENING * support * (-SKEW * skew.clamp_min(0)).exp()
-    return linear.damping(P.T @ P * (strength / len(P)))
-
-
-def clarity(s: Tensor, level: Tensor, spread: Tensor) -> Tensor:
-    """spread · mean_i (best_i − l_i) / (1 − l_i), for the gallery's breadth and list means l.
-
-    It says how far nearest neighbours stand out. In few directions they do so by chance.
-    """
-    lead = (s.amax(dim=1, keepdim=True) - level) / (1.001 - level)
-    return spread * lead.mean().clamp_min(0.01)
+            lead = side.shares @ ((s.amax(dim=1, keepdim=True) - level) / (1.001 - level))
+            clarity = float(side.breadth * lead.clamp_min(0.01))
+        w = weigh(edges, s, (level + 1) / 2, (clarity / CLEAR) ** 2, SHARPNESS)
+        Z = normalize(homogeneous(Z, edges, w)[0]) if on else Z
+    return Z, w

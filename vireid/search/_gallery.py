@@ -15,10 +15,21 @@ from vireid._utils.arrays import Array, unit_rows
 from vireid._utils.files import remove_drafts, stamp_of
 from vireid.features import FeatureSet, load_features, required
 from vireid.rerank import PreparedGallery
+from vireid.rerank.prepared import Lesson, learn
 from vireid.search._items import Items, absolute, hashes_of, own_unit_rows
-from vireid.search._matching import ANY, Calibration, Match, Matcher, by_track, calibrate, kinds_of
+from vireid.search._matching import (
+    ANY,
+    Calibration,
+    Match,
+    Matcher,
+    by_track,
+    calibrate,
+    kinds_of,
+    track_power,
+)
 
 MOST_RERANKED = 200_000  # Preparing compares every pair of items.
+FEWEST_SAMPLED = 50  # Averages over fewer pictures would come close to showing them.
 Paths = StrPath | Iterable[StrPath]
 
 
@@ -50,7 +61,10 @@ class Gallery:
         self._items = Items(device or "cpu")
         # None until calibrated, and empty once a change has outdated the calibration.
         self._thresholds: dict[str, dict[str, float]] | None = None
+        self._track_powers: dict[str, float] = {}
+        self._lesson: list[Any] | None = None  # As lists, and without its hubs, which items hold.
         self._prepared: PreparedGallery | None = None
+        self._people: Tensor | None = None
         self._stamps: dict[Path, Any] = {}
 
     def __len__(self) -> int:
@@ -115,7 +129,8 @@ class Gallery:
         """Choose the thresholds at which that share of strangers' searches match anyone.
 
         :meth:`search` then applies them, and :meth:`save` stores them. They belong to these very
-        items: after any change, a search is refused until you calibrate again.
+        items: after any change, a search is refused until you calibrate again. The result is by
+        modality, or under ``"any"``.
 
         Args:
             people: Pictures like the queries to come, in each modality that will search. Each plays
@@ -123,9 +138,6 @@ class Gallery:
                 too. They and the gallery need names. Those whom the model trained on are left out,
                 and at least 1 / ``false_accept_rate`` people must remain; see :doc:`/gallery`.
             false_accept_rate: A fraction between 0 and 1.
-
-        Returns:
-            The result for each modality of ``people``, or under ``"any"`` if they state none.
         """
         check_type("people", people, FeatureSet)
         if not 0 < false_accept_rate < 1:
@@ -142,13 +154,30 @@ class Gallery:
         kinds, found = kinds_of(people.modalities, len(people)), {}
         for kind in np.unique(kinds).tolist():
             own = people[kinds == kind]
-            queries = self._queries("people", own)
-            found[kind] = own, calibrate(self._items, queries, own.identities, false_accept_rate)
-        self._thresholds = {kind: result[0] for kind, (_, result) in found.items()}
+            strangers = self._items, self._queries("people", own), own.identities
+            bars, rate = calibrate(*strangers, false_accept_rate)
+            found[kind] = own, bars, rate, track_power(*strangers, bars, false_accept_rate)
+        self._thresholds = {kind: bars for kind, (_, bars, _, _) in found.items()}
+        self._track_powers = {kind: power for kind, (*_, power) in found.items()}
         return {
-            kind: Calibration(*result, self._true_accept_rate(own))
-            for kind, (own, result) in found.items()
+            kind: Calibration(bars, rate, self._true_accept_rate(own))
+            for kind, (own, bars, rate, _) in found.items()
         }
+
+    def learn(self, sample_queries: FeatureSet | Array) -> None:
+        """Improve ``search(rerank=True)`` with 50 or more earlier queries. They need no names.
+
+        Only averages over them are kept and saved. They hold as items come and go.
+        """
+        sample = self._queries("sample_queries", sample_queries)
+        if len(sample) < FEWEST_SAMPLED or not 0 < len(self) <= MOST_RERANKED:
+            raise ValueError(
+                f"learning takes at least {FEWEST_SAMPLED} sample_queries and from 1 to "
+                f"{MOST_RERANKED:,} items, got {len(sample)} and {len(self):,}"
+            )
+        *shared, hubs = (part.cpu().numpy() for part in learn(self._items.features, sample))
+        self._items.set("hubs", slice(len(self)), hubs)
+        self._lesson, self._prepared = [np.float64(one).round(6).tolist() for one in shared], None
 
     def search(
         self,
@@ -173,7 +202,7 @@ class Gallery:
             per: With ``"person"``, each person appears once, by their best item.
             tracks: True if the queries are frames of one track, or a label for each frame. There is
                 then one answer for each track, in the order of their first frames, by its frames'
-                mean cosine.
+                mean cosine. :meth:`calibrate` scales that up as far as its rate allows.
             rerank: Order the accepted items with :class:`~vireid.rerank.PreparedGallery`, which is
                 prepared again at the first such search after a change. Up to 200,000 items.
         """
@@ -192,9 +221,12 @@ class Gallery:
         for kind in np.unique(groups).tolist() if len(self) else ():
             rows = np.flatnonzero(groups == kind)
             bar = self._bar(kind) if threshold is None else threshold
-            matcher = Matcher(self._items, bar, self._prepare() if rerank else None)
-            found = matcher.matches(queries[rows.tolist()], k, per == "person")
-            for row, matches in zip(rows, found, strict=True):
+            if per == "person" and self._people is None:
+                self._people = self._items.people()
+            people, own = self._people if per == "person" else None, queries[rows.tolist()]
+            own /= own.norm(dim=1, keepdim=True).clamp_min(1e-6) ** self._track_powers.get(kind, 0)
+            matcher = Matcher(self._items, bar, self._prepare() if rerank else None, people)
+            for row, matches in zip(rows, matcher.matches(own, k), strict=True):
                 answers[row] = matches
         return answers
 
@@ -217,6 +249,9 @@ class Gallery:
         if len(self) and file.parent != items.home:
             items.set("paths", slice(len(self)), absolute(items["paths"], items.home))
         known: Any = {"thresholds": self._thresholds, "aliases": items.aliases or None}
+        known["track_powers"] = self._track_powers or None
+        if self._lesson and items["hubs"] is not None:
+            known["lesson"] = [*self._lesson, items["hubs"].tolist()]
         settings = {name: value for name, value in known.items() if value is not None}
         settings |= {"thresholds_for": self._checksum()} if settings else {}
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -244,6 +279,10 @@ class Gallery:
         is_current = settings.get("thresholds_for") == gallery._checksum()
         if "thresholds" in settings:
             gallery._thresholds = settings["thresholds"] if is_current else {}
+        gallery._track_powers = settings.get("track_powers", {})
+        if "lesson" in settings and is_current:
+            *gallery._lesson, hubs = settings["lesson"]
+            gallery._items.set("hubs", slice(len(gallery)), np.array(hubs, np.float32))
         for row, aliases in settings.get("aliases", {}).items() if is_current else ():
             gallery._items.aliases[int(row)] = aliases
         return gallery
@@ -302,7 +341,7 @@ class Gallery:
             )
 
     def _changed(self) -> None:
-        self._prepared = None
+        self._prepared = self._people = None
         self._thresholds = None if self._thresholds is None else {}
 
     def _checksum(self) -> str:
@@ -339,8 +378,16 @@ class Gallery:
         if len(self) > MOST_RERANKED:
             raise ValueError(f"rerank takes up to {MOST_RERANKED:,} items, got {len(self):,}")
         if self._prepared is None:
-            items = self._items
-            self._prepared = PreparedGallery(items.features, gallery_cameras=items["cameras"])
+            features, cameras, hubs = (
+                self._items.features,
+                self._items["cameras"],
+                self._items["hubs"],
+            )
+            parts = () if self._lesson is None or hubs is None else (*self._lesson, hubs)
+            lesson = Lesson(*map(features.new_tensor, parts)) if parts else None
+            self._prepared = PreparedGallery(
+                features, sample_queries=lesson, gallery_cameras=cameras
+            )
         return self._prepared
 
     def _true_accept_rate(self, people: FeatureSet) -> float | None:

@@ -25,7 +25,7 @@ Labels = dict[str, np.ndarray]
 class Items:
     """Unit features, with a column for each label. Rows past the length are spare room.
 
-    One more column, ``hashes``, finds equal features quickly.
+    Two more columns are no labels. ``hashes`` finds equal features, and ``hubs`` is a lesson's.
     """
 
     def __init__(self, device: torch.device | str) -> None:
@@ -110,6 +110,13 @@ class Items:
     def name(self, rows: np.ndarray, identities: np.ndarray) -> None:
         self.set("identities", rows, identities)
         self["unnamed"][rows] = False
+
+    def people(self) -> Tensor:
+        """A number for each item's person, from 0. An item with no name is a person of its own."""
+        names = self["unnamed"] if self["identities"] is None else self["identities"]
+        codes = np.unique(names, return_inverse=True)[1]
+        codes = np.where(self["unnamed"], codes.max() + self["unnamed"].cumsum(), codes)
+        return torch.from_numpy(np.unique(codes, return_inverse=True)[1]).to(self._features.device)
 
     def rows_for(self, features: Tensor, labels: Labels) -> np.ndarray:
         """The row of each new picture: that of the item which it repeats, or the next free one.

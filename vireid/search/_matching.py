@@ -14,7 +14,7 @@ from vireid._utils.memory import block_size, empty, row_blocks, spans
 from vireid._utils.precision import dot
 from vireid.metrics.threshold import false_accepts_allowed, just_above
 from vireid.rerank import PreparedGallery
-from vireid.rerank.graph.search import Tile, best_of
+from vireid.rerank.graph.search import Tile, best_of, best_of_groups
 from vireid.search._items import CACHED_ELEMENTS, Items
 
 ANY = "any"  # The modality of features that state none.
@@ -43,21 +43,11 @@ class Matcher(NamedTuple):
     items: Items
     bar: float | Tensor  # The least cosine that counts: one for all items, or one for each.
     prepared: PreparedGallery | None  # Orders the items, in place of their cosines.
+    people: Tensor | None  # A number for each item's person, if each is to appear once.
 
-    def matches(self, queries: Tensor, k: int, per_person: bool) -> list[list[Match]]:
-        # One person's items may fill the list, so look deeper until it holds enough people.
-        depth, answers = k * 16 if per_person else k, {}
-        pending = list(range(len(queries)))
-        while pending:
-            for row, matches in zip(pending, self._best(queries[pending], depth), strict=True):
-                kept = _one_each(matches) if per_person else matches
-                if len(kept) >= k or len(matches) < depth:
-                    answers[row] = kept[:k]
-            pending, depth = [row for row in pending if row not in answers], 8 * depth
-        return [answers[row] for row in range(len(queries))]
-
-    def _best(self, queries: Tensor, k: int) -> list[list[Match]]:
-        items, (scores, rows) = self.items, best_of(self._tiles(queries), k)
+    def matches(self, queries: Tensor, k: int) -> list[list[Match]]:
+        items, people, tiles = self.items, self.people, self._tiles(queries)
+        scores, rows = best_of(tiles, k) if people is None else best_of_groups(tiles, people, k)
         cosines, accepted = scores, scores.isfinite()
         if self.prepared:
             pairs = zip(rows, queries, strict=True)
@@ -82,6 +72,8 @@ class Matcher(NamedTuple):
         features, block = self.items.features, block_size(queries.device)
         refused = queries.new_full((), -torch.inf)
         height = block // len(features) if self.prepared else MOST_QUERIES_AT_ONCE
+        if self.people is not None:  # Each query holds a key for each person, and small tiles suit.
+            height, block = min(height, block // (int(self.people.max()) + 1)), block // 32
         for rows in spans(len(queries), height):
             part = queries[rows]
             width = len(features) if self.prepared else block // len(part)
@@ -98,11 +90,7 @@ class Matcher(NamedTuple):
 
 
 def by_track(queries: Tensor, kinds: np.ndarray, tracks: Any) -> tuple[Tensor, np.ndarray]:
-    """Each track's mean feature and its modality.
-
-    The mean is not scaled back to unit length. That would raise strangers' cosines above those of
-    the single pictures on which the thresholds were chosen.
-    """
+    """Each track's mean feature, which is shorter than its frames', and its modality."""
     labels = np.zeros(len(queries)) if tracks is True else as_labels("tracks", tracks, len(queries))
     _, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
     if (kinds != kinds[firsts][codes]).any():
@@ -110,14 +98,6 @@ def by_track(queries: Tensor, kinds: np.ndarray, tracks: Any) -> tuple[Tensor, n
     places = torch.from_numpy(firsts.argsort().argsort()[codes]).to(queries.device)
     sums = queries.new_zeros(len(firsts), queries.shape[1]).index_add_(0, places, queries)
     return sums / places.bincount()[:, None], kinds[np.sort(firsts)]
-
-
-def _one_each(matches: list[Match]) -> list[Match]:
-    """Each person's first match. An item with no name is a person of its own."""
-    firsts: dict[Any, Match] = {}
-    for match in matches:
-        firsts.setdefault((match.row,) if match.identity is None else match.identity, match)
-    return list(firsts.values())
 
 
 class Calibration(NamedTuple):
@@ -169,6 +149,23 @@ def calibrate(
     cosines = [just_above(*pair) for pair in zip(refused, ranked.T, strict=True)]
     accepted = (best >= best.new_tensor(cosines)).any(1)
     return dict(zip(names, cosines, strict=True)), int(accepted.sum()) / len(best)
+
+
+def track_power(
+    items: Items, queries: Tensor, identities: np.ndarray, bars: dict[str, float], rate: float
+) -> float:
+    """The highest p, up to 1, at which tracks' means m / |m|ᵖ let in under ``rate`` of strangers.
+
+    A plain mean's cosines are too low for single pictures' bars, and a unit one's too high. Each
+    person's pictures play one track.
+    """
+    means, names = by_track(queries, identities, identities)
+    kinds, lengths = kinds_of(items["modalities"], len(items)), means.norm(dim=1, keepdim=True)
+    best = _best_wrong(items, means, names, [kinds == kind for kind in bars])
+    is_track, powers = lengths[:, 0] < 1 - 1e-6, torch.linspace(0, 1, 21, device=means.device)
+    get_in = (best / lengths ** powers[:, None, None] >= best.new_tensor([*bars.values()])).any(2)
+    is_safe = get_in[:, is_track].sum(dim=1) + 1 <= rate * (is_track.sum() + 1)
+    return float((powers * is_safe).max())
 
 
 def _best_wrong(

@@ -146,7 +146,7 @@ def _exported(path: Path, header: dict[str, Any], weights: dict[str, Tensor]) ->
 
 
 def load_trained(model: ReIDModel, source: StrPath) -> list[str]:
-    """Start a model from a trained one, to fine-tune it on new people.
+    """Start a model from a trained one, to fine-tune it. Return the layers that were left out.
 
     The two need only share a backbone. Classifiers and a metric loss's weights never load. A stream
     that the source lacks starts as a copy of the appearance stream. What stays new is logged.
@@ -154,9 +154,6 @@ def load_trained(model: ReIDModel, source: StrPath) -> list[str]:
     Args:
         model: Gets the weights.
         source: A run's folder or checkpoint, exported weights, or an AGW or CAJ checkpoint.
-
-    Returns:
-        The source's layers that were left out.
 
     Example:
         >>> from vireid.models import CRI

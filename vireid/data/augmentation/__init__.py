@@ -96,7 +96,7 @@ def augment_batch(
     generator: Generator | None = None,
     device: torch.device | str | None = None,
 ) -> Batch:
-    """Augment and normalise a batch from a :class:`Loader` or an :class:`ImageDataset`.
+    """A batch from a :class:`Loader` or an :class:`ImageDataset`, augmented and normalised.
 
     ``"caj"`` crops, flips and erases every image (:func:`channel_random_erasing`), and gives the
     infrared ones :func:`channel_adaptive_grey`. After them it appends a second, independent view of
@@ -109,9 +109,6 @@ def augment_batch(
         recipe: ``"caj"``, or one of :func:`augment`'s.
         generator: The source of randomness, on the device that does the work.
         device: Move the batch there first. By default it stays where it is.
-
-    Returns:
-        Normalised float32 images and shapes, with the modality and the label of each.
 
     Example:
         >>> import torch

@@ -65,13 +65,9 @@ def crop_and_flip(
 def channel_random_erasing(
     images: Tensor, *, probability: float = 0.5, generator: Generator | None = None
 ) -> Tensor:
-    """CAJ's channel random erasing: fill a rectangle with one constant for each channel.
+    """CAJ's erasing of normalised RGB images: fill a rectangle with a constant for each channel.
 
     The rectangle covers 2–40% of the image, with a ratio of sides uniform in 0.3 to 1/0.3.
-
-    Args:
-        images: Normalised RGB floats.
-        probability: That an image is erased.
 
     Example:
         >>> import torch
@@ -88,13 +84,9 @@ def channel_random_erasing(
 def random_erasing(
     images: Tensor, *, probability: float = 0.5, generator: Generator | None = None
 ) -> Tensor:
-    """Random erasing as in SAAI and torchvision: fill a rectangle with standard normal noise.
+    """Random erasing of normalised images, as in SAAI: fill a rectangle with normal noise.
 
     The rectangle covers 2–33% of the image, with a ratio of sides log-uniform in 0.3 to 3.3.
-
-    Args:
-        images: Normalised floats, with any number of channels.
-        probability: That an image is erased.
 
     Example:
         >>> import torch
@@ -110,12 +102,9 @@ def random_erasing(
 
 
 def channel_adaptive_grey(images: Tensor, *, generator: Generator | None = None) -> Tensor:
-    """CAJ's channel adaptive grey: put R, G, B or luma in all channels.
+    """CAJ's channel adaptive grey: put R, G, B or luma in all channels of normalised images.
 
     R, G and B have probability 1/4 each, and luma 1/8. The last eighth is left unchanged.
-
-    Args:
-        images: Normalised RGB floats.
 
     Example:
         >>> import torch
@@ -134,10 +123,7 @@ def channel_adaptive_grey(images: Tensor, *, generator: Generator | None = None)
 
 
 def channel_exchange(images: Tensor, *, generator: Generator | None = None) -> Tensor:
-    """CAJ's channel exchange: always copy R, G or B to all channels, with probability 1/3 each.
-
-    Args:
-        images: RGB of any type. CAJ applies it after normalising.
+    """CAJ's channel exchange, after normalising: copy R, G or B to all channels, equally often.
 
     Example:
         >>> import torch
@@ -151,11 +137,7 @@ def channel_exchange(images: Tensor, *, generator: Generator | None = None) -> T
 def random_channel_copy(
     images: Tensor, *, probability: float = 3 / 11, generator: Generator | None = None
 ) -> Tensor:
-    """SAAI's channel augmentation: now and then, copy R, G or B to all channels.
-
-    Args:
-        images: RGB of any type. SAAI applies it before normalising.
-        probability: That an image is changed. The three channels are equally likely.
+    """SAAI's channel augmentation, before normalising: now and then, copy R, G or B to all three.
 
     Example:
         >>> import torch

@@ -20,10 +20,7 @@ VCM_MIN_FRAMES = 12
 
 
 def read_sysu(root: StrPath, shapes: StrPath | None = None) -> Dataset:
-    """Read SYSU-MM01. ``dataset.protocol`` takes :func:`~vireid.protocols.sysu_protocol`'s options.
-
-    Args:
-        root: The folder that holds ``cam1`` … ``cam6`` and ``exp``.
+    """Read the folder that holds SYSU-MM01's ``cam1`` … ``cam6``; see :doc:`/datasets`.
 
     Example:
         >>> read_sysu("SYSU-MM01")
@@ -43,13 +40,9 @@ def read_sysu(root: StrPath, shapes: StrPath | None = None) -> Dataset:
 
 
 def read_regdb(root: StrPath, shapes: StrPath | None = None, *, split: int = 1) -> Dataset:
-    """Read one of RegDB's ten splits. Each split needs a model of its own.
+    """Read RegDB's ``split``, from 1 to 10, which needs a model of its own; see :doc:`/datasets`.
 
     Identities are the folder numbers. The visible camera is 1 and the thermal one 2.
-
-    Args:
-        root: The folder that holds ``Visible``, ``Thermal`` and ``idx``.
-        split: From 1 to 10.
 
     Example:
         >>> read_regdb("RegDB", split=11)
@@ -68,10 +61,7 @@ def read_regdb(root: StrPath, shapes: StrPath | None = None, *, split: int = 1) 
 
 
 def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
-    """Read LLCM. ``dataset.protocol`` takes :func:`~vireid.protocols.llcm_protocol`'s options.
-
-    Args:
-        root: The folder that holds ``idx``, ``test_vis``, ``test_nir`` and the training images.
+    """Read the folder that holds LLCM's ``idx`` and its pictures; see :doc:`/datasets`.
 
     Example:
         >>> read_llcm("LLCM")
@@ -100,10 +90,7 @@ def read_llcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
 
 
 def read_vcm(root: StrPath, shapes: StrPath | None = None) -> Dataset:
-    """Read HITSZ-VCM. Each record is a tracklet; those under 12 frames are dropped, as in MITML.
-
-    Args:
-        root: The folder that holds one of the layouts in :doc:`/datasets`.
+    """Read HITSZ-VCM, a record for each tracklet of 12 frames or more; see :doc:`/datasets`.
 
     Example:
         >>> read_vcm("HITSZ-VCM")

@@ -30,7 +30,7 @@ def load_image(
     resample: str = "lanczos",
     value_range: Range | None = None,
 ) -> np.ndarray:
-    """Load a picture as upright 8-bit RGB. It is safe to call from several threads.
+    """A picture as a new, upright uint8 ``(height, width, 3)`` array. It is thread-safe.
 
     :ref:`The manual <image-formats>` says how deep pictures, such as 16-bit ones, are stretched.
 
@@ -40,9 +40,6 @@ def load_image(
         size: ``(height, width)`` to resize to, each at most 8,192.
         resample: ``"lanczos"``, ``"bilinear"`` or ``"bicubic"``.
         value_range: The values that become black and white in a grey picture of over 8 bits.
-
-    Returns:
-        A new uint8 array of shape ``(height, width, 3)``.
 
     Example:
         >>> import numpy as np

@@ -14,7 +14,7 @@ MOST_BORDER = 0.75  # The share of a map's border that may be other than backgro
 
 
 def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray:
-    r"""Load a shape map as a silhouette. It is safe to call from several threads.
+    r"""A shape map as a new uint8 ``(height, width)`` array: 0 is background, and 255 is body.
 
     A ``.npy`` file of ``(H, W, classes)`` probabilities, or of logits :math:`z`, gives
 
@@ -23,9 +23,6 @@ def load_shape(path: StrPath, size: tuple[int, int] | None = None) -> np.ndarray
     Args:
         path: An image or ``.npy`` file, of a kind that :doc:`/shape_maps` lists.
         size: ``(height, width)`` to resize to, bilinearly.
-
-    Returns:
-        A new uint8 array of shape ``(height, width)``, where 0 is background and 255 is body.
 
     Example:
         >>> import numpy as np

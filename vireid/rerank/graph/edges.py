@@ -17,22 +17,26 @@ class Edges:
 
     ends: Tensor  # (N, K), rising along each row.
     bias: Tensor  # Added to the similarities. A filler's keeps it out of every maximum.
-    shares: Tensor | None = None  # Each edge's weight in a mean, if fillers must have none.
+    counts: Tensor  # How much each far end counts. A filler does not.
 
     @staticmethod
-    def of(lists: list[Tensor], fillers: list[int], length: int) -> "Edges":
+    def of(lists: list[Tensor], fillers: list[int], length: int, counts: Tensor) -> "Edges":
         """Stack ``lists``. One that is too short is filled with items from its filler upwards."""
         if all(part.shape[1] == length for part in lists):
             ends = torch.cat(lists).sort().values
-            return Edges(ends, torch.zeros_like(ends, dtype=torch.float32))
+            return Edges(ends, counts.new_zeros(ends.shape), counts.take(ends))
         spare = torch.arange(length, device=lists[0].device)
         filled, masks = [], []
         for part, first in zip(lists, fillers, strict=True):
             filled.append(torch.cat([part, (first + spare).expand(len(part), -1)], 1)[:, :length])
             masks.append((spare < part.shape[1]).expand(len(part), -1))
         ends, order = torch.cat(filled).sort()
-        real = torch.cat(masks).gather(1, order).float()
-        return Edges(ends, ABSENT * (1 - real), real / real.sum(dim=1, keepdim=True).clamp_min(1))
+        real = torch.cat(masks).gather(1, order)
+        return Edges(ends, (~real).float() * ABSENT, counts.take(ends) * real)
+
+    @cached_property
+    def _shares(self) -> Tensor:
+        return self.counts / self.counts.sum(dim=1, keepdim=True).clamp_min(1e-12)
 
     @cached_property
     def _pairs(self) -> Tensor:
@@ -54,18 +58,15 @@ class Edges:
 
     def mean(self, values: Tensor) -> Tensor:
         """``(N, 1)`` means of ``(N, K)`` values."""
-        if self.shares is None:
-            return values.mean(dim=1, keepdim=True)
-        return (values * self.shares).sum(dim=1, keepdim=True)
+        return torch.bmm(values[:, None], self._shares[:, :, None])[:, 0]
 
     def at_ends(self, values: Tensor) -> Tensor:
         """``(N, 1)`` values of the items, as ``(N, K)`` values of each edge's far end."""
         return values.take(self.ends)
 
-    def weigh(self, s: Tensor, bars: Tensor, sharpness: float, log_odds: Tensor | float) -> Tensor:
-        """w_ij = σ(log_odds + sharpness · (s_ij − (θ_i + θ_j) / 2)), for ``(N, 1)`` bars θ."""
-        lead = s.sub(self.at_ends(bars).add_(bars), alpha=0.5)
-        return lead.mul_(sharpness).add_(log_odds).sigmoid_()
+    def best(self, values: Tensor) -> Tensor:
+        """``(N, 1)`` far ends of the edges with the highest values."""
+        return self.ends.gather(1, values.argmax(dim=1, keepdim=True))
 
     def sum(self, weights: Tensor, features: Tensor) -> Tensor:
         """``(N, D)`` weighted sums of the far ends' features."""

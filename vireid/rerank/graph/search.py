@@ -1,7 +1,8 @@
 """Exact nearest neighbours, one tile of similarities at a time."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +20,7 @@ MOST_SORTED = {"cuda": 2**21}
 
 
 class TopK(NamedTuple):
-    """Each query's best gallery items, closest first.
-
-    Attributes:
-        distances: ``(Q, k)`` float32.
-        indices: ``(Q, k)`` int64 rows of the gallery.
-    """
+    """``(Q, k)`` float32 ``distances`` and int64 gallery ``indices``, the closest first."""
 
     distances: Any
     indices: Any
@@ -73,13 +69,18 @@ def top(scores: Tensor, k: int) -> Lists:
     values, indices = _top_in_any_tie_order(scores, min(k + 1, scores.shape[1]))
     tied = (values[:, 1:] == values[:, :-1]).any(dim=1).nonzero()[:, 0]
     for part in spans(len(tied), block_size(scores.device) // (16 * scores.shape[1])):
-        columns = torch.arange(scores.shape[1], device=scores.device)
-        # topk breaks ties at will, so give it integers that never tie. The high half is the score's
-        # bits, flipped if negative so that they order as the scores do; the column lowers the rest.
-        bits = (scores[tied[part]] + 0.0).view(torch.int32)
-        keys = ((bits ^ ((bits >> 31) & 0x7FFFFFFF)).long() << 32) - columns
-        indices[tied[part]] = keys.topk(indices.shape[1]).indices
+        indices[tied[part]] = untied(scores[tied[part]]).topk(indices.shape[1]).indices
     return Lists(values, indices).first(k)
+
+
+def untied(scores: Tensor, first_column: int = 0) -> Tensor:
+    """Integers that order as the scores do, with ties to the lower column. topk has no such rule.
+
+    The high half is the score's bits, flipped if negative, and the column is taken from that.
+    """
+    bits = (scores + 0.0).view(torch.int32)
+    columns = torch.arange(first_column, first_column + scores.shape[1], device=scores.device)
+    return (bits >> 31).bitwise_and_(0x7FFFFFFF).bitwise_xor_(bits).long().mul_(2**32).sub_(columns)
 
 
 def _top_in_any_tie_order(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -127,6 +128,20 @@ def best_of(tiles: Iterable[Tile], k: int) -> Lists:
     return best.lists()
 
 
+def best_of_groups(tiles: Iterable[Tile], groups: Tensor, k: int) -> Lists:
+    """:func:`best_of`, with only the best column of each group. Groups count from 0."""
+    count, parts = int(groups.max()) + 1, []
+    for rows, own in groupby(tiles, lambda tile: tile.rows):
+        keys = groups.new_full((rows.stop - rows.start, count), torch.iinfo(torch.long).min)
+        for _, columns, values in own:
+            members = groups[columns].expand_as(values)
+            keys.scatter_reduce_(1, members, untied(values, columns.start), "amax")
+        parts.append(keys.topk(min(k, count)).values)
+    indices = -(keys := torch.cat(parts)) & 0xFFFFFFFF
+    bits = ((keys + indices) >> 32).int()
+    return Lists((bits ^ ((bits >> 31) & 0x7FFFFFFF)).view(torch.float32), indices)
+
+
 def tiles_across(left: Tensor, right: Tensor) -> Iterator[Tile]:
     """The similarities between two sets."""
     for rows in _tile_spans(left):
@@ -156,6 +171,12 @@ def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists]:
         forward.add(tile)
         backward.add(tile.T)
     return forward.lists(), backward.lists()
+
+
+def along_rows(reduce: Callable[[Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """What ``reduce`` makes of each row of the similarities between two sets."""
+    blocks = spans(len(left), block_size(left.device) // len(right))
+    return torch.cat([reduce(left[block] @ right.T) for block in blocks])
 
 
 def return_ranks(lists: Tensor) -> Tensor:
