@@ -63,7 +63,7 @@ class Side(NamedTuple):
         return max(0, 1 - self.breadth * (1 / self.u.sum() + 1 / self.x.shape[1]))
 
     def fit(self, rows, other):
-        s = unit(rows) @ unit(other.centred).T
+        s = rows @ unit(other.centred).T
         high, low = (abs(self.mean(end)) + 1e-3 for end in (s.max(axis=1), s.min(axis=1)))
         return high / low
 

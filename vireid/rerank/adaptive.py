@@ -67,11 +67,15 @@ class Side:
     def copies(self, cosines: Tensor) -> Tensor:
         return self.likeness(cosines).sum(dim=1, keepdim=True)
 
-    def extremes(self, rows: Tensor, *centres: Tensor) -> Tensor:
-        """For each row, less each centre: its lowest and highest cosine with this set's items."""
-        moved = normalize(rows[:, None] - torch.stack(centres, dim=1), dim=2).flatten(0, 1)
-        ends = along_rows(lambda s: torch.stack([s.amin(1), s.amax(1)], dim=1), moved, self.centred)
-        return ends.view(len(rows), -1)
+    def extremes(self, rows: Tensor, *offsets: Tensor) -> Tensor:
+        """Each row's lowest and highest product with this set's items, and again plus an offset."""
+        shifts = [offset @ self.centred.T for offset in offsets]
+
+        def ends(s: Tensor) -> Tensor:
+            every = s, *(s + shift for shift in shifts)
+            return torch.stack([end for one in every for end in (one.amin(1), one.amax(1))], dim=1)
+
+        return along_rows(ends, rows, self.centred)
 
 
 def frame(*sets: Tensor) -> tuple[Tensor | None, float]:
@@ -143,7 +147,9 @@ def centre(
         c = set_centre(side, other)
         if cameras is not None:
             means, sizes = linear.group_means(side.rows, cameras[span], side.u)
-            ends = other.extremes(side.rows, means, side.mean.expand_as(means))
+            ends = torch.cat(
+                [other.extremes(side.rows - mean) for mean in (means, side.mean)], dim=1
+            )
             ends, _ = linear.group_means(ends, cameras[span], side.u)
             shares.append(offset_share(*ends.split(1, dim=1), crowd=-1))
             # Chance alone puts the mean of m items variance / m away.
@@ -163,7 +169,7 @@ def set_centre(side: Side, other: Side) -> Tensor:
     The variance that they lack is then the squared distance between the two means. So crowd is
     log(breadth / the other's), less the share of that distance which the lack explains.
     """
-    means = (side.shares @ other.extremes(side.rows, side.mean, other.mean))[0]
+    means = (side.shares @ other.extremes(side.rows - side.mean, side.mean - other.mean))[0]
     *ends, distance = torch.stack([*means, side.mean.dist(other.mean)]).tolist()
     explained = min(max(other.variance - side.variance, 0) / max(distance**2, 1e-12), 1)
     crowd = math.log(side.breadth / other.breadth) - explained
@@ -173,7 +179,7 @@ def set_centre(side: Side, other: Side) -> Tensor:
 def offset_share(*ends: Any, crowd: float) -> Any:
     """ρ = σ(PRIOR + FIT · log(fit about the own mean / fit about the broader) + CROWD · crowd).
 
-    A fit is the mean highest cosine over the size of the mean lowest. Only true matches raise it.
+    A fit is the mean highest product over the size of the mean lowest. Only true matches raise it.
     """
     low, high, broader_low, broader_high = (abs(end) + 1e-3 for end in ends)
     return 1 / (
