@@ -25,7 +25,7 @@ LIMITS = {
     "ecn": (182, 21),
     "aim": (125, 11),
     "alpha_qe": (39, 2),
-    "hhcr with cameras": (558, 16),
+    "hhcr with cameras": (566, 16),
     "hhcr_topk": (385, 12),
     "hhcr_trials": (760, 23),
     "PreparedGallery": (182, 9),

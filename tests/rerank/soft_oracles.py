@@ -235,9 +235,9 @@ def prepared(
         scatter = 60 * nuisance(p, side.u, weights(s, counts, theta, FIRST_ODDS, SHARPNESS))
         scatter += 20 * side.mean(p[:, None] * p[:, :, None])
         scatter *= evidence * side.structure
-        offset, weight, hubs = 0, 0.7 / evidence**2, np.zeros(1)
+        offset, weight, trust, hubs = 0, 0.7 / evidence**2, 1, np.zeros(1)
     else:
-        offset, scatter, weight, hubs = hhcr(sample_queries, gallery, lesson=True)
+        offset, scatter, weight, trust, hubs = hhcr(sample_queries, gallery, lesson=True)
         scatter = directions.T @ scatter @ directions
     x, root = side.centred if centre else side.x, inverse_root(whiten * scatter)
     z = unit(x @ root)
@@ -247,7 +247,7 @@ def prepared(
         if index == 0:
             leads = (masked(s, counts).max(axis=1) - level) / (1.001 - level)
             clarity = side.breadth * side.mean(leads)
-        w = weights(s, counts, (level + 1) / 2, (clarity / 20) ** 2, 13)
+        w = weights(s, counts, (level + 1) / 2, trust * (clarity / 20) ** 2, 13)
         if homogeneous:
             z = unit(z + w @ z)
 
@@ -255,7 +255,7 @@ def prepared(
     score = moved @ directions @ root @ z.T / np.sqrt(side.mean(((x @ root) ** 2).sum(axis=1)))
     rest = moved @ gallery.T - moved @ directions @ side.x.T
     rest += anchor * weight * (query @ gallery.T - 1)
-    score += rest / side.mean((x**2).sum(axis=1)) - 1.6 * (hubs - hubs.mean())
+    score += rest / side.mean((x**2).sum(axis=1)) - (hubs - hubs.mean())
     for row in score:
         best = row.argmax()
         row += companions * 0.3 * np.where(others[best], w[best], w[best].max())

@@ -20,7 +20,7 @@ from vireid.rerank.graph.edges import Edges
 from vireid.rerank.graph.search import Tile, TopK, along_rows, best_of
 
 NUISANCES = 64  # How many directions are kept of what a sample teaches.
-HUBS = 1.6  # The weight of an item's closeness to a sample that covers the whole gallery.
+HUBS, MOST_HUBS = 5.0, 0.6  # The weight of an item's closeness to a sample, and its limit.
 # With no sample: how far the directions between neighbours, and those of all variance, are shrunk.
 BETWEEN_NEIGHBOURS, ALL_VARIANCE = 60.0, 20.0
 ANCHOR = 0.7  # With no sample, the weight of plain cosine. It grows when the gallery is small.
@@ -35,7 +35,7 @@ class Lesson(NamedTuple):
 
     offset: Tensor  # (1, D): how the queries' modality lies from the gallery's.
     nuisances: Tensor  # Rows whose scatter says how matches differ.
-    anchor: Tensor  # The weight of plain cosine, by the number of people in the sample.
+    weights: Tensor  # That of plain cosine, and that of an item's neighbours.
     hubs: Tensor  # (G,): what each item loses for being closer than most to the sample.
 
 
@@ -63,11 +63,10 @@ def learn(gallery: Tensor, sample: Array) -> Lesson:
         offset = adaptive.set_centre(queries, items) - items.mean
         if directions is not None:
             offset, nuisances = offset @ directions, nuisances @ directions
-    anchor = hubs.new_tensor(adaptive.FEW_PEOPLE / data.people).square()
+    weights = hubs.new_tensor([(adaptive.FEW_PEOPLE / data.people) ** 2, min(1, data.trust)])
     # A few regular visitors would otherwise mark their own pictures down.
-    return Lesson(
-        offset, nuisances, anchor, HUBS * data.coverage**2 * data.evidence * (hubs - hubs.mean())
-    )
+    strength = min(MOST_HUBS, HUBS * data.coverage**2 * data.evidence)
+    return Lesson(offset, nuisances, weights, strength * (hubs - hubs.mean()))
 
 
 class PreparedGallery:
@@ -86,8 +85,6 @@ class PreparedGallery:
         >>> prepared = PreparedGallery([[0.0, 1.0], [-1.0, 0.0], [1.0, 0.0]])
         >>> prepared.topk([[1.0, 0.1]], 2).indices
         array([[2, 0]])
-        >>> prepared.distances([[1.0, 0.1]]).shape
-        (1, 3)
     """
 
     def __init__(
@@ -123,13 +120,14 @@ class PreparedGallery:
             else:
                 C = evidence * side.structure * _own_nuisance(side, edges)
             X, W = side.rows - side.mean * centre, linear.damping(C, float(whiten))
-            Z, w = _smooth(normalize(X @ W), side, edges, homogeneous)
+            weight, trust = lesson.weights.tolist() if lesson else (ANCHOR / evidence**2, 1)
+            Z, w = _smooth(normalize(X @ W), side, edges, trust, homogeneous)
 
             # The score, (q − c)·y + (anchor · (cos − 1) + the part of cos that y lacks) / v,
             # is linear in q. So all of it folds into one vector and one offset for each item.
             v = variance(X, side.u, side.count)
             Y = Z @ W.T / variance(X @ W, side.u, side.count) ** 0.5 - side.rows / v
-            weight = anchor * (float(lesson.anchor) if lesson else ANCHOR / evidence**2)
+            weight *= anchor
             c = (side.shares @ whole + (lesson.offset if lesson else 0)) * centre
             self._offsets = dot(c, whole) * (weight / v) - weight / v
             self._features = whole.mul_((1 + weight) / v)
@@ -174,7 +172,7 @@ def _own_nuisance(side: Side, edges: Edges) -> Tensor:
     return BETWEEN_NEIGHBOURS * nuisance(P, side.u, edges, w) + ALL_VARIANCE * P.T * side.shares @ P
 
 
-def _smooth(Z: Tensor, side: Side, edges: Edges, on: bool) -> tuple[Tensor, Tensor]:
+def _smooth(Z: Tensor, side: Side, edges: Edges, trust: float, on: bool) -> tuple[Tensor, Tensor]:
     """Z after the rounds, and the edges' last weights.
 
     clarity = breadth · mean_i (best_i − l_i) / (1 − l_i), for the lists' means l. It says how far
@@ -186,6 +184,6 @@ def _smooth(Z: Tensor, side: Side, edges: Edges, on: bool) -> tuple[Tensor, Tens
         if index == 0:
             lead = side.shares @ ((s.amax(dim=1, keepdim=True) - level) / (1.001 - level))
             clarity = float(side.breadth * lead.clamp_min(0.01))
-        w = weigh(edges, s, (level + 1) / 2, (clarity / CLEAR) ** 2, SHARPNESS)
+        w = weigh(edges, s, (level + 1) / 2, trust * (clarity / CLEAR) ** 2, SHARPNESS)
         Z = normalize(homogeneous(Z, edges, w)[0]) if on else Z
     return Z, w
