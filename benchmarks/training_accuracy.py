@@ -184,6 +184,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     settings = f"{flags.root}, {flags.shapes}, {flags.instances=}, {flags.untrained=}"
     if record.exists() and record.read_text("utf-8") != settings:
         raise ValueError(f"{flags.output} holds runs with other settings; name another folder")
+    read_dataset("folder", flags.root, flags.shapes).protocol()  # It needs test people.
     if "parts" in flags.tables:
         shuffle_maps(flags)
     record.write_text(settings, "utf-8")

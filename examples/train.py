@@ -98,8 +98,8 @@ def suit_the_backbone(model: ReIDModel, recipe: dict[str, Any], flags: dict[str,
     if flags["form"] and not isinstance(model, ScRL):
         raise ValueError(f"--form is for ScRL, not for {type(model).__name__}")
     if isinstance(model, ScRL):
-        model.published = flags["form"] == "published" if flags["form"] else model.published
-        recipe["form"] = flags["form"] if model.published else "gated"
+        model.published = recipe["form"] == "published" if recipe.get("form") else model.published
+        recipe["form"] = None if model.published else "gated"
     if recipe["model"] == "striped" or recipe.get("backbone") not in list_models(include="*resne*"):
         recipe["warms_by_steps"] = True
     rates = default_rates(model)

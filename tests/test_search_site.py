@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from tests.rerank.cases import people
+from tests.rerank.cases import people, standing_still
 from vireid._utils import memory
+from vireid.evaluation import score
 from vireid.features import FeatureSet, load_features
 from vireid.rerank import PreparedGallery
 from vireid.search import Gallery
@@ -36,7 +37,9 @@ def test_what_was_learnt_is_used_and_saved_without_the_sample(taught, tmp_path):
     for gallery in (taught, Gallery.load(tmp_path / "gallery")):
         assert rows(gallery, rerank=True) == prepared.topk(CASE.query[:40], 5).indices.tolist()
     stored = load_features(tmp_path / "gallery")
-    kept = np.concatenate([stored.features, *stored.settings["lesson"][:2]])
+    lesson = stored.settings["lesson"]
+    assert len(lesson["nuisances"]) <= 50  # One for every two pictures, at the very most.
+    kept = np.concatenate([stored.features, lesson["offset"], lesson["nuisances"]])
     sample = CASE.query[100:] / np.linalg.norm(CASE.query[100:], axis=1, keepdims=True)
     assert (
         np.abs(kept @ sample.T) < 0.9 * np.linalg.norm(kept, axis=1, keepdims=True) + 1e-9
@@ -48,18 +51,38 @@ def test_what_was_learnt_outlasts_changes(taught, tmp_path):
     taught.add(FeatureSet(CASE.gallery[-1:], [500]))
     taught.save(tmp_path / "gallery")
     lesson = json.loads(np.load(tmp_path / "gallery")["settings"].item())["lesson"]
-    assert len(lesson[-1]) == len(taught) == 199 and lesson[-1][-1] == 0
+    assert len(lesson["hubs"]) == len(taught) == 199 and lesson["hubs"][-1] == 0
     plain = Gallery()
     plain.add(taught.to_feature_set())
     again = rows(Gallery.load(tmp_path / "gallery"), rerank=True)
     assert again == rows(taught, rerank=True) != rows(plain, rerank=True)
 
 
-def test_too_small_a_sample_is_refused_and_nothing_is_lost(taught):
+@pytest.mark.parametrize(
+    "sample",
+    [
+        CASE.query[:5],
+        standing_still(CASE.query[:1], 60),
+        FeatureSet(CASE.query, modalities=["visible", "infrared"] * 100),
+    ],
+)
+def test_a_sample_of_few_people_or_two_modalities_is_refused_and_nothing_is_lost(taught, sample):
     before = rows(taught, rerank=True)
-    with pytest.raises(ValueError, match=r"at least 50 sample_queries.*got 49"):
-        taught.learn(CASE.query[:49])
+    with pytest.raises(ValueError, match="one modality, and match at least 10 people"):
+        taught.learn(sample)
     assert rows(taught, rerank=True) == before
+
+
+def test_a_lesson_is_only_for_its_modality_and_stays_out_of_reports(tmp_path):
+    gallery, kinds = Gallery(), ["visible", "infrared"] * 100
+    gallery.add(FeatureSet(CASE.gallery, NAMES, modalities=kinds))
+    queries = FeatureSet(CASE.query[:40], modalities=kinds[:40])
+    before = gallery.search(queries, rerank=True)
+    gallery.learn(FeatureSet(CASE.query[100:], modalities=["infrared"] * 100))
+    after = gallery.search(queries, rerank=True)
+    assert after[0::2] == before[0::2] and after[1::2] != before[1::2]
+    gallery.save(tmp_path / "gallery")
+    assert "lesson" not in score(load_features(tmp_path / "gallery")).settings
 
 
 @pytest.mark.parametrize("block", [2**24, 2**10])
@@ -97,3 +120,14 @@ def test_a_track_is_accepted_as_often_as_a_frame_and_strangers_at_the_rate(tmp_p
     assert 0.02 < accepted(strangers, strangers.identities) < 0.08
     still = strangers[np.arange(0, len(strangers), 2).repeat(4)]
     assert accepted(still, np.arange(len(still)) // 4) < 0.08
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_people_who_stood_still_do_not_open_the_door_to_those_who_walk(seed):
+    case, rng = people(600, 20, 1, noise=1.5, camera=0, seed=seed), np.random.default_rng(seed)
+    gallery, frames = Gallery(), case.query + 1
+    gallery.add(FeatureSet(case.gallery[:100] + 1, np.arange(100)))
+    still = frames[:6000:20].repeat(4, axis=0) + 0.05 * rng.normal(size=(1200, 64))
+    gallery.calibrate(FeatureSet(still, np.arange(300).repeat(4)), 0.05)
+    answers = gallery.search(frames[6000:], 1, tracks=np.arange(300).repeat(20))
+    assert np.mean([bool(found) for found in answers]) < 0.05

@@ -282,6 +282,7 @@ def choose_protocol(
         target = "a set with its own queries and gallery" if is_split else benchmark.title
         raise ValueError(f"{', '.join(unused)} cannot be set for {target}")
     kept = dict(feature_set.settings or {})
+    kept = {} if "thresholds_for" in kept else kept  # A gallery's own settings are private.
     options = {option: kept.pop(option) for option in benchmark.options if option in kept} | options
     if not is_split:
         protocol = _from_labels(feature_set, benchmark, options)

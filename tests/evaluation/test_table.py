@@ -247,3 +247,11 @@ def test_a_label_is_set_and_only_warnings_outlast_the_notes():
     for option in ({"label": "a}b"}, {"baseline": "C"}):
         with pytest.raises(ValueError, match=f"^{next(iter(option))} must"):
             results_table(runs, **option)
+
+
+def test_regdbs_splits_are_no_seeds_and_give_no_interval():
+    runs = {
+        name: [run(0.5 + split / 10 + gain, dataset="regdb", split=split) for split in (1, 2, 3)]
+        for name, gain in (("Old", 0), ("New", 0.02))
+    }
+    assert cells(results_table(runs, baseline="Old"))[-1][-1] == "+2.0"

@@ -56,7 +56,7 @@ class Side(NamedTuple):
     @property
     def breadth(self):
         variances = np.linalg.svd(unit(self.centred) * np.sqrt(self.u)[:, None])[1] ** 2
-        return variances.sum() ** 2 / (variances**2).sum()
+        return min(variances.sum() ** 2 / (variances**2).sum(), self.u.sum())
 
     @property
     def structure(self):
@@ -173,6 +173,7 @@ def hhcr(
             trust = TRUST * a**2 / (a**2 + chance + pool.mean(match[match] == items))
             collisions = sum(asked.mean(match[:q] == g) ** 2 for g in items[q:])
             n = 1 / (collisions + centre * (asked.mean(p[:q]) ** 2).sum())
+            n = min(n, asked.u.sum())
             evidence, coverage = n / (n + ENOUGH_PEOPLE), min(1, 2 * n / held.u.sum())
         w = weights(s_across, across, (mean_over(s_across, across) + best) / 2, odds, SHARPNESS)
         if homogeneous:
@@ -193,14 +194,10 @@ def hhcr(
         p = unit(first @ root)
         closeness = HUB_SOFTNESS * logsumexp(p[q:] @ p[:q].T / HUB_SOFTNESS, b=asked.u, axis=1)
         values, vectors = np.linalg.eigh(np.linalg.inv(root @ root.T) - np.eye(len(root)))
-        axes = directions @ vectors[:, -64:]
+        axes = directions @ vectors[:, -(count := min(64, int(n / 2))) :]
         offset = directions @ (c[0] - held.mean(held.x))
-        return (
-            offset,
-            axes * values[-64:] @ axes.T,
-            (FEW_PEOPLE / n) ** 2,
-            coverage**2 * evidence * closeness,
-        )
+        hubness = min(0.6, 5 * coverage**2 * evidence) * closeness
+        return offset, axes * values[-count:] @ axes.T, 0, min(1, trust), hubness
 
     lam = 1 / (1 + trust * evidence) if lam is None else lam
     score, h = (1 - lam) * z @ z.T + lam * unit(p) @ unit(p).T, np.zeros(len(x))

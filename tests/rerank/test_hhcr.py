@@ -77,6 +77,11 @@ def test_the_signature_shows_every_option(call):
     assert asdict(HHCRSettings()).items() <= defaults.items()
 
 
+def test_the_papers_signature_shows_only_its_options():
+    names = set(inspect.signature(hhcr_published).parameters) - {"query", "gallery"}
+    assert names == {*KS, "symmetric", "lam", "heterogeneous", "homogeneous"}
+
+
 def test_the_default_has_at_most_fifteen_constants():
     assert 10 < sum(name.isupper() for name in vars(adaptive)) <= 15
 
@@ -236,6 +241,14 @@ def test_copies_count_once_even_beyond_a_list():
     expected = soft_oracles.side_of(rows.double().numpy(), radius).u
     np.testing.assert_allclose(adaptive.Side(rows, directions, radius).u[:, 0], expected, rtol=1e-4)
     assert expected.sum() == pytest.approx(len(CASE.gallery), abs=0.5)
+
+
+@pytest.mark.parametrize("row", range(0, 40, 8))
+def test_the_frames_of_one_still_person_are_ranked_as_by_cosine(row):
+    case = people(100, 2, 2, pose=0.4)
+    frames = standing_still(case.query[row : row + 1], 60)
+    best = (unit(frames) @ unit(case.gallery).T).argsort(axis=1)[:, -3:]
+    assert (hhcr(frames, case.gallery).argmin(axis=1)[:, None] == best).any(axis=1).all()
 
 
 def test_all_against_all_gains_though_each_finds_itself():

@@ -83,6 +83,12 @@ def test_a_sample_of_another_width_is_refused():
         PreparedGallery(CASE.gallery, sample_queries=CASE.query[:, :5])
 
 
+def test_a_sample_of_few_people_is_left_unused():
+    prepared = PreparedGallery(CASE.gallery, sample_queries=CASE.query[:4])
+    expected = PreparedGallery(CASE.gallery).distances(CASE.query)
+    np.testing.assert_array_equal(prepared.distances(CASE.query), expected)
+
+
 def test_someone_who_stands_still_takes_little_of_the_gain():
     gains = [
         CASE.mean_ap(PreparedGallery(rows).distances(CASE.query)[:, :320]) - CASE.mean_ap()

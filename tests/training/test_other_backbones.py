@@ -118,3 +118,14 @@ def test_our_recipe_needs_no_maps_and_its_average_is_exported(backbone, tmp_path
     export_safetensors(embedder := load_embedder(tmp_path / "run"), tmp_path / "export")
     assert load_embedder(tmp_path / "export").fingerprint == embedder.fingerprint
     assert embedder.model.parts == ("stripe1", "stripe2")
+
+
+def test_fine_tuning_keeps_the_form_and_a_default_run_resumes_by_its_name(
+    tmp_path, terms, narrow_backbones
+):
+    flags = flags_for(tmp_path)
+    train.main([*flags, "--form=gated", f"--output={tmp_path}/a"])
+    train.main([*flags, f"--weights={tmp_path}/a", f"--output={tmp_path}/b"])
+    train.main([*flags, f"--output={tmp_path}/c"])
+    train.main([f"--output={tmp_path}/c", "--resume", "--epochs=2", "--form=published"])
+    assert ["sfp_gated" in one for one in terms] == [True, True, False, False]

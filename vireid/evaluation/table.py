@@ -179,7 +179,8 @@ class ResultsTable:
             return None, None, None
         gain = ours[column].mean - theirs[column].mean
         n, m = (self.summaries[name, setting].runs for name in (method, self.baseline))
-        if min(n, m) < 2:
+        about = self.summaries[method, setting].settings
+        if min(n, m) < 2 or (about.get("dataset") == "regdb" and "split" not in about):  # No seeds.
             return gain, None, None
         a, b = (ours[column].deviation or 0) ** 2 / n, (theirs[column].deviation or 0) ** 2 / m
         freedom = (a + b) ** 2 / (a**2 / (n - 1) + b**2 / (m - 1)) if a + b else 1

@@ -43,7 +43,6 @@ def state_in(content: Mapping[str, Any], source: StrPath = "content") -> dict[st
 
     They may lie under ``"state_dict"``, ``"model"`` or ``"net"``, and carry DataParallel's
     ``module.`` and torch.compile's ``_orig_mod.``. ``source`` names the checkpoint in errors.
-
     """
     for key in WRAPPER_KEYS:
         if isinstance(content.get(key), Mapping) and _holds_tensors(content[key]):

@@ -2,7 +2,6 @@
 
 They need the ``plot`` extra. None uses pyplot, so they work without a display and keep no state.
 Given ``ax``, a function draws there and returns the figure that holds it.
-
 """
 
 from vireid.plots._charts import plot_cmc, plot_distances, plot_tsne

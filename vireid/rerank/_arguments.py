@@ -96,11 +96,12 @@ class HHCRSettings:
         return {name: value for name, value in asdict(self).items() if name not in others}
 
 
-def shows_settings[Call: Callable[..., Any]](call: Call) -> Call:
+def shows_settings[Call: Callable[..., Any]](call: Call, published: bool = False) -> Call:
     """Put the fields of :class:`HHCRSettings` in the place of ``**options``, for ``help``."""
     *own, _ = (signature := inspect.signature(call)).parameters.values()
     options = inspect.signature(HHCRSettings).parameters.values()
-    keywords = [option.replace(kind=option.KEYWORD_ONLY) for option in options]
+    without = ("published", *ADDED_STEPS) if published else ()
+    keywords = [one.replace(kind=one.KEYWORD_ONLY) for one in options if one.name not in without]
     vars(call)["__signature__"] = signature.replace(parameters=own + keywords)
     return call
 

@@ -56,7 +56,8 @@ class Side:
         C = (self.centred * self.u).T @ self.centred
         measures = torch.stack([count, (self.shares @ lengths**2)[0, 0], C.trace(), C.norm()])
         self.count, self.variance, trace, size = measures.tolist()
-        self.breadth = (trace / size) ** 2 if size else 1  # The number of directions of its spread.
+        # The number of directions in which it spreads, not counting the jitter among copies.
+        self.breadth = min((trace / size) ** 2 if size else 1, self.count)
         # Even noise favours directions only by chance, so none of them is a nuisance.
         self.structure = max(0, 1 - self.breadth * (1 / self.count + 1 / len(C)))
 
@@ -259,7 +260,7 @@ def measure(
     *passed, collisions, common = torch.stack([*(tests * u).sum(dim=0), *lengths]).tolist()
     N = query.count + gallery.count
     a, m = (count / N + N**-0.5 for count in passed)  # Chance is added to both.
-    n = 1 / (collisions**2 + centred * common**2)
+    n = min(1 / (collisions**2 + centred * common**2), query.count)
     coverage = min(1, 2 * n / gallery.count)  # Even lone matches collide once each by chance.
     return Measures(TRUST * a**2 / (a**2 + m), n, n / (n + ENOUGH_PEOPLE), coverage)
 

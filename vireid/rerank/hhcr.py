@@ -1,6 +1,7 @@
 """Heterogeneous and homogeneous consistency re-ranking (HHCR): the calls that users make."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from vireid._utils import check_count
@@ -59,11 +60,11 @@ def hhcr(
     return next(hhcr_trials(query, [gallery], **options)).distances
 
 
+@partial(shows_settings, published=True)
 def hhcr_published(query: Array, gallery: Array, **options: Any) -> Any:
     """The paper's equations (arXiv:2603.16165) alone: :func:`hhcr` with ``published=True``.
 
-    It takes ``k1`` to ``k6``, ``lam``, ``symmetric``, ``heterogeneous`` and ``homogeneous``. Each k
-    that is left out is chosen from the features.
+    :class:`HHCRSettings` describes the keywords. A k that is left out is chosen from the features.
 
     >>> hhcr_published([[1.0, 0.1]], [[0.0, 1.0], [1.0, 0.0]], k1=2, k2=1).shape
     (1, 2)

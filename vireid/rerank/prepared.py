@@ -19,7 +19,8 @@ from vireid.rerank.graph import as_distances, linear
 from vireid.rerank.graph.edges import Edges
 from vireid.rerank.graph.search import Tile, TopK, along_rows, best_of
 
-NUISANCES = 64  # How many directions are kept of what a sample teaches.
+FEWEST_SAMPLED = 10  # A sample that matches fewer people would teach who they are, and little else.
+NUISANCES = 64  # The most directions that are kept of a sample: one for every two of its people.
 HUBS, MOST_HUBS = 5.0, 0.6  # The weight of an item's closeness to a sample, and its limit.
 # With no sample: how far the directions between neighbours, and those of all variance, are shrunk.
 BETWEEN_NEIGHBOURS, ALL_VARIANCE = 60.0, 20.0
@@ -31,42 +32,36 @@ COMPANIONS = 0.3  # The most that an item's score gains for being a neighbour of
 
 
 class Lesson(NamedTuple):
-    """What earlier queries teach. It holds averages over them, and none of them."""
+    """What earlier queries teach, as averages over them."""
 
     offset: Tensor  # (1, D): how the queries' modality lies from the gallery's.
     nuisances: Tensor  # Rows whose scatter says how matches differ.
-    weights: Tensor  # That of plain cosine, and that of an item's neighbours.
+    trust: Tensor  # From 0 to 1: how surely an item's neighbours show its person.
     hubs: Tensor  # (G,): what each item loses for being closer than most to the sample.
 
 
-def learn(gallery: Tensor, sample: Array) -> Lesson:
-    """Run the default method on the sample, and keep what would hold for any query."""
+def learn(gallery: Tensor, sample: Array) -> Lesson | None:
+    """Run the default method on the sample, and keep what would hold for any query, if anything."""
     earlier = matching_rows("sample_queries", sample, "the gallery", gallery)
     with autocast_off(gallery), full_float32():
         directions, radius = frame(earlier, gallery)
-        sides = queries, items = (
-            Side(earlier, directions, radius),
-            Side(gallery, directions, radius),
-        )
-        Q, u, P = (
-            len(earlier),
-            torch.cat([queries.u, items.u]),
-            normalize(adaptive.centre(*sides)[0]),
-        )
-        edges = adaptive.find_edges(*sides, P, u)[:2]
-        *_, (first, second, *_), data = adaptive.smooth(P, u, edges, *sides, HHCRSettings())
-        W, T = first @ second, 2 / adaptive.SHARPNESS  # Later rounds fit the sample's own people.
-        P = normalize(P @ W)
+        queries, items = (Side(rows, directions, radius) for rows in (earlier, gallery))
+        P, u = normalize(adaptive.centre(queries, items)[0]), torch.cat([queries.u, items.u])
+        edges = adaptive.find_edges(queries, items, P, u)[:2]
+        *_, whitenings, data = adaptive.smooth(P, u, edges, queries, items, HHCRSettings())
+        if data.people < FEWEST_SAMPLED:
+            return None
+        W = whitenings[0] @ whitenings[1]  # The last round fits the sample's own people.
+        P, Q, T = normalize(P @ W), len(earlier), 2 / adaptive.SHARPNESS
         hubs = T * along_rows(lambda s: (s / T + queries.u.T.log()).logsumexp(1), P[Q:], P[:Q])
         kept, axes = torch.linalg.eigh(W @ W.T)
-        nuisances = (axes * (1 / kept - 1).relu().sqrt()).T[:NUISANCES]
+        nuisances = (axes * (1 / kept - 1).relu().sqrt()).T[: min(NUISANCES, int(data.people / 2))]
         offset = adaptive.set_centre(queries, items) - items.mean
         if directions is not None:
             offset, nuisances = offset @ directions, nuisances @ directions
-    weights = hubs.new_tensor([(adaptive.FEW_PEOPLE / data.people) ** 2, min(1, data.trust)])
     # A few regular visitors would otherwise mark their own pictures down.
-    strength = min(MOST_HUBS, HUBS * data.coverage**2 * data.evidence)
-    return Lesson(offset, nuisances, weights, strength * (hubs - hubs.mean()))
+    hubs = min(MOST_HUBS, HUBS * data.coverage**2 * data.evidence) * (hubs - hubs.mean())
+    return Lesson(offset, nuisances, hubs.new_tensor(min(1, data.trust)), hubs)
 
 
 class PreparedGallery:
@@ -77,6 +72,7 @@ class PreparedGallery:
     Args:
         gallery: ``(G, D)`` features. They are copied, and stay on their device.
         sample_queries: Features of earlier, unlabelled queries, from the cameras that will ask.
+            They are left unused if they match fewer than ten people.
         gallery_cameras: ``(G,)`` numbers or strings, if known. Neighbours from other cameras then
             count for more.
         centre: This and the keywords after it each switch one step off when False.
@@ -120,14 +116,15 @@ class PreparedGallery:
             else:
                 C = evidence * side.structure * _own_nuisance(side, edges)
             X, W = side.rows - side.mean * centre, linear.damping(C, float(whiten))
-            weight, trust = lesson.weights.tolist() if lesson else (ANCHOR / evidence**2, 1)
+            weight, trust = (
+                (0, float(lesson.trust)) if lesson else (anchor * ANCHOR / evidence**2, 1)
+            )
             Z, w = _smooth(normalize(X @ W), side, edges, trust, homogeneous)
 
             # The score, (q − c)·y + (anchor · (cos − 1) + the part of cos that y lacks) / v,
             # is linear in q. So all of it folds into one vector and one offset for each item.
             v = variance(X, side.u, side.count)
             Y = Z @ W.T / variance(X @ W, side.u, side.count) ** 0.5 - side.rows / v
-            weight *= anchor
             c = (side.shares @ whole + (lesson.offset if lesson else 0)) * centre
             self._offsets = dot(c, whole) * (weight / v) - weight / v
             self._features = whole.mul_((1 + weight) / v)

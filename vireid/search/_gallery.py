@@ -15,7 +15,7 @@ from vireid._utils.arrays import Array, unit_rows
 from vireid._utils.files import remove_drafts, stamp_of
 from vireid.features import FeatureSet, load_features, required
 from vireid.rerank import PreparedGallery
-from vireid.rerank.prepared import Lesson, learn
+from vireid.rerank.prepared import FEWEST_SAMPLED, Lesson, learn
 from vireid.search._items import Items, absolute, hashes_of, own_unit_rows
 from vireid.search._matching import (
     ANY,
@@ -25,11 +25,10 @@ from vireid.search._matching import (
     by_track,
     calibrate,
     kinds_of,
-    track_power,
+    track_scale,
 )
 
 MOST_RERANKED = 200_000  # Preparing compares every pair of items.
-FEWEST_SAMPLED = 50  # Averages over fewer pictures would come close to showing them.
 Paths = StrPath | Iterable[StrPath]
 
 
@@ -61,9 +60,9 @@ class Gallery:
         self._items = Items(device or "cpu")
         # None until calibrated, and empty once a change has outdated the calibration.
         self._thresholds: dict[str, dict[str, float]] | None = None
-        self._track_powers: dict[str, float] = {}
-        self._lesson: list[Any] | None = None  # As lists, and without its hubs, which items hold.
-        self._prepared: PreparedGallery | None = None
+        self._track_scales: dict[str, list[float]] = {}
+        self._lesson: dict[str, Any] = {}  # With its modality. The items hold its hubs.
+        self._prepared: dict[bool, PreparedGallery] = {}  # With the lesson, and without.
         self._people: Tensor | None = None
         self._stamps: dict[Path, Any] = {}
 
@@ -95,7 +94,7 @@ class Gallery:
         rows: Any = None,
         missing_ok: bool = False,
     ) -> int:
-        """Forget items, and return how many. After :meth:`save`, the file holds nothing of them.
+        """Forget items, and return how many. Once saved, no name or feature of them is left.
 
         Args:
             identity: A person, all of whose items go.
@@ -151,33 +150,33 @@ class Gallery:
         names = required(people, "identities", "calibrating").tolist()
         if self._items["unnamed"].any() or "" in {*names, *self._items["identities"].tolist()}:
             raise ValueError("all of people and of the gallery need names, to tell the strangers")
-        kinds, found = kinds_of(people.modalities, len(people)), {}
+        kinds, found, scales = kinds_of(people.modalities, len(people)), {}, {}
         for kind in np.unique(kinds).tolist():
             own = people[kinds == kind]
-            strangers = self._items, self._queries("people", own), own.identities
-            bars, rate = calibrate(*strangers, false_accept_rate)
-            found[kind] = own, bars, rate, track_power(*strangers, bars, false_accept_rate)
-        self._thresholds = {kind: bars for kind, (_, bars, _, _) in found.items()}
-        self._track_powers = {kind: power for kind, (*_, power) in found.items()}
-        return {
-            kind: Calibration(bars, rate, self._true_accept_rate(own))
-            for kind, (own, bars, rate, _) in found.items()
-        }
+            queries, who = self._queries("people", own), own.identities
+            found[kind] = bars, _ = calibrate(self._items, queries, who, false_accept_rate)
+            scales[kind] = track_scale(self._items, queries, who, bars, false_accept_rate)
+        self._thresholds, self._track_scales = {kind: found[kind][0] for kind in found}, scales
+        rates = {kind: self._true_accept_rate(people[kinds == kind]) for kind in found}
+        return {kind: Calibration(*found[kind], rates[kind]) for kind in found}
 
     def learn(self, sample_queries: FeatureSet | Array) -> None:
-        """Improve ``search(rerank=True)`` with 50 or more earlier queries. They need no names.
+        """Improve ``search(rerank=True)`` for one modality, with earlier, unlabelled queries.
 
-        Only averages over them are kept and saved. They hold as items come and go.
+        Averages over them are kept and saved, until the next call or until the gallery is empty.
         """
-        sample = self._queries("sample_queries", sample_queries)
-        if len(sample) < FEWEST_SAMPLED or not 0 < len(self) <= MOST_RERANKED:
+        sample, items = self._queries("sample_queries", sample_queries), self._items
+        kind, *others = set(kinds_of(getattr(sample_queries, "modalities", None), 1).tolist())
+        lesson = learn(items.features, sample) if 0 < len(self) <= MOST_RERANKED else None
+        if others or lesson is None:
             raise ValueError(
-                f"learning takes at least {FEWEST_SAMPLED} sample_queries and from 1 to "
-                f"{MOST_RERANKED:,} items, got {len(sample)} and {len(self):,}"
+                f"sample_queries must be of one modality, and match at least {FEWEST_SAMPLED} "
+                f"people among up to {MOST_RERANKED:,} items; got {len(sample)} for {len(self):,}"
             )
-        *shared, hubs = (part.cpu().numpy() for part in learn(self._items.features, sample))
-        self._items.set("hubs", slice(len(self)), hubs)
-        self._lesson, self._prepared = [np.float64(one).round(6).tolist() for one in shared], None
+        items.set("hubs", slice(len(self)), lesson.hubs.cpu().numpy())
+        shared = zip(Lesson._fields[:-1], lesson, strict=False)
+        self._lesson = {name: part.double().round(decimals=6).tolist() for name, part in shared}
+        self._lesson["modality"], self._prepared = kind, {}
 
     def search(
         self,
@@ -217,15 +216,16 @@ class Gallery:
         if tracks is not None and tracks is not False:
             queries, kinds = by_track(queries, kinds, tracks)
         answers: list[list[Match]] = [[] for _ in kinds]
-        groups = kinds if threshold is None and self._thresholds else np.zeros(len(kinds), "U1")
-        for kind in np.unique(groups).tolist() if len(self) else ():
-            rows = np.flatnonzero(groups == kind)
+        if per == "person" and self._people is None and len(self):
+            self._people = self._items.people()
+        people = self._people if per == "person" else None
+        for kind in np.unique(kinds).tolist() if len(self) else ():
+            own = queries[(rows := np.flatnonzero(kinds == kind)).tolist()]
             bar = self._bar(kind) if threshold is None else threshold
-            if per == "person" and self._people is None:
-                self._people = self._items.people()
-            people, own = self._people if per == "person" else None, queries[rows.tolist()]
-            own /= own.norm(dim=1, keepdim=True).clamp_min(1e-6) ** self._track_powers.get(kind, 0)
-            matcher = Matcher(self._items, bar, self._prepare() if rerank else None, people)
+            if threshold is None and kind in self._track_scales:
+                shortest, power = self._track_scales[kind]
+                own /= own.norm(dim=1, keepdim=True).clamp_min(shortest) ** power
+            matcher = Matcher(self._items, bar, self._prepare(kind) if rerank else None, people)
             for row, matches in zip(rows, matcher.matches(own, k), strict=True):
                 answers[row] = matches
         return answers
@@ -249,9 +249,9 @@ class Gallery:
         if len(self) and file.parent != items.home:
             items.set("paths", slice(len(self)), absolute(items["paths"], items.home))
         known: Any = {"thresholds": self._thresholds, "aliases": items.aliases or None}
-        known["track_powers"] = self._track_powers or None
-        if self._lesson and items["hubs"] is not None:
-            known["lesson"] = [*self._lesson, items["hubs"].tolist()]
+        known["track_scales"] = self._track_scales or None
+        if items["hubs"] is not None:
+            known["lesson"] = self._lesson | {"hubs": items["hubs"].tolist()}
         settings = {name: value for name, value in known.items() if value is not None}
         settings |= {"thresholds_for": self._checksum()} if settings else {}
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -279,10 +279,10 @@ class Gallery:
         is_current = settings.get("thresholds_for") == gallery._checksum()
         if "thresholds" in settings:
             gallery._thresholds = settings["thresholds"] if is_current else {}
-        gallery._track_powers = settings.get("track_powers", {})
+        gallery._track_scales = settings.get("track_scales", {})
         if "lesson" in settings and is_current:
-            *gallery._lesson, hubs = settings["lesson"]
-            gallery._items.set("hubs", slice(len(gallery)), np.array(hubs, np.float32))
+            gallery._lesson = dict(settings["lesson"])
+            gallery._items.set("hubs", slice(len(gallery)), np.float32(gallery._lesson.pop("hubs")))
         for row, aliases in settings.get("aliases", {}).items() if is_current else ():
             gallery._items.aliases[int(row)] = aliases
         return gallery
@@ -341,7 +341,7 @@ class Gallery:
             )
 
     def _changed(self) -> None:
-        self._prepared = self._people = None
+        self._prepared, self._people = {}, None
         self._thresholds = None if self._thresholds is None else {}
 
     def _checksum(self) -> str:
@@ -374,21 +374,18 @@ class Gallery:
         bars = np.where(self._items["modalities"] == first, bar, others[0][1])
         return torch.from_numpy(bars).to(self._items.features)
 
-    def _prepare(self) -> PreparedGallery:
+    def _prepare(self, kind: str) -> PreparedGallery:
         if len(self) > MOST_RERANKED:
             raise ValueError(f"rerank takes up to {MOST_RERANKED:,} items, got {len(self):,}")
-        if self._prepared is None:
-            features, cameras, hubs = (
-                self._items.features,
-                self._items["cameras"],
-                self._items["hubs"],
+        items, known = self._items, self._lesson | {"hubs": self._items["hubs"]}
+        applies = known["hubs"] is not None and len({kind, known["modality"]} - {ANY}) < 2
+        if applies not in self._prepared:
+            parts = (items.features.new_tensor(known[name]) for name in Lesson._fields)
+            lesson = Lesson(*parts) if applies else None
+            self._prepared[applies] = PreparedGallery(
+                items.features, sample_queries=lesson, gallery_cameras=items["cameras"]
             )
-            parts = () if self._lesson is None or hubs is None else (*self._lesson, hubs)
-            lesson = Lesson(*map(features.new_tensor, parts)) if parts else None
-            self._prepared = PreparedGallery(
-                features, sample_queries=lesson, gallery_cameras=cameras
-            )
-        return self._prepared
+        return self._prepared[applies]
 
     def _true_accept_rate(self, people: FeatureSet) -> float | None:
         held = self._items["identities"]

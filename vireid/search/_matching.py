@@ -151,21 +151,22 @@ def calibrate(
     return dict(zip(names, cosines, strict=True)), int(accepted.sum()) / len(best)
 
 
-def track_power(
+def track_scale(
     items: Items, queries: Tensor, identities: np.ndarray, bars: dict[str, float], rate: float
-) -> float:
-    """The highest p, up to 1, at which tracks' means m / |m|ᵖ let in under ``rate`` of strangers.
+) -> list[float]:
+    """L, and the highest p at which tracks' means m / max(|m|, L)ᵖ let in under ``rate``.
 
     A plain mean's cosines are too low for single pictures' bars, and a unit one's too high. Each
-    person's pictures play one track.
+    person's pictures play one track. L is their median length: they say nothing of shorter ones.
     """
     means, names = by_track(queries, identities, identities)
     kinds, lengths = kinds_of(items["modalities"], len(items)), means.norm(dim=1, keepdim=True)
     best = _best_wrong(items, means, names, [kinds == kind for kind in bars])
     is_track, powers = lengths[:, 0] < 1 - 1e-6, torch.linspace(0, 1, 21, device=means.device)
+    lengths = lengths.clamp_min(shortest := lengths.median())
     get_in = (best / lengths ** powers[:, None, None] >= best.new_tensor([*bars.values()])).any(2)
     is_safe = get_in[:, is_track].sum(dim=1) + 1 <= rate * (is_track.sum() + 1)
-    return float((powers * is_safe).max())
+    return [float(shortest), float((powers * is_safe).max())]
 
 
 def _best_wrong(

@@ -150,7 +150,7 @@ def _inherited(source: RunSettings, chosen: Choices) -> Choices:
     taken: Choices = {"model": source.model, "resample": source.resample}
     taken |= {"image_size": list(source.image_size), "value_range": source.value_range}
     if chosen.get("model", source.model) == source.model:
-        taken["ablation"] = source.ablation
+        taken |= {"ablation": source.ablation, "form": source.recipe.get("form")}
     # A timm model's tag decides its normalisation, so a short name means the source's.
     keeps_backbone = _agrees("backbone", chosen.get("backbone", source.backbone), source.backbone)
     return taken | chosen | ({"backbone": source.backbone} if keeps_backbone else {})
@@ -182,7 +182,7 @@ def _agrees(name: str, given: Any, stored: Any) -> bool:
         return given.removeprefix("timm/") in (stored, stored.partition(".")[0])
     if name == "weights" and stored:  # One of the two may be a relative path.
         return Path(given).absolute() == Path(stored).absolute()
-    return given == stored
+    return given == (stored or "published" if name == "form" else stored)
 
 
 def _new(

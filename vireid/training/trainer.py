@@ -311,10 +311,8 @@ def default_rates(model: ReIDModel) -> dict[str, float]:
     >>> default_rates(Baseline(2, "convnext_atto"))
     {'rate': 0.0002, 'classifier_rate': 0.003}
     """
-    stream, norms = (
-        getattr(model, "appearance", None),
-        (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm),
-    )
+    stream = getattr(model, "appearance", None)
+    norms = nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm
     if stream is None or any(isinstance(layer, norms) for layer in stream.modules()):
         return {"rate": 3.5e-4, "classifier_rate": 7e-4}
     layouts = getattr(getattr(model, "taps", None), "layouts", ["BCHW"])

@@ -187,7 +187,6 @@ def _place(name: object, seed: int) -> float:
 
     Numbered people advance by the golden ratio, which spreads any run of them evenly, so even a
     small set splits close to the fraction that was asked for.
-
     """
     numbered = re.fullmatch(r"(.*?)([0-9]{1,18})", str(name))
     prefix, number = (numbered[1], int(numbered[2])) if numbered else (str(name), 1)

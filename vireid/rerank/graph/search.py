@@ -137,7 +137,7 @@ def best_of_groups(tiles: Iterable[Tile], groups: Tensor, k: int) -> Lists:
             members = groups[columns].expand_as(values)
             keys.scatter_reduce_(1, members, untied(values, columns.start), "amax")
         parts.append(keys.topk(min(k, count)).values)
-    indices = -(keys := torch.cat(parts)) & 0xFFFFFFFF
+    indices = -(keys := torch.cat(parts)) & 0xFFFFFFFF  # These three lines undo `untied`.
     bits = ((keys + indices) >> 32).int()
     return Lists((bits ^ ((bits >> 31) & 0x7FFFFFFF)).view(torch.float32), indices)
 
