@@ -203,7 +203,7 @@ def hhcr(
     score, h = (1 - lam) * z @ z.T + lam * unit(p) @ unit(p).T, np.zeros(len(x))
     for _ in range(4):
         scores = (score - h) / HUB_SOFTNESS
-        h = hubs * lam * coverage * HUB_SOFTNESS * logsumexp(scores, b=across, axis=1)
+        h = hubs * centre * lam * coverage * HUB_SOFTNESS * logsumexp(scores, b=across, axis=1)
     cosines = whole @ whole.T
     rest = cosines - x @ x.T + anchor * (FEW_PEOPLE / n) ** 2 * (cosines - 1)
     return 1 - (score - h + rest / pool.mean(((x - c) ** 2).sum(axis=1)))[:q, q:]

@@ -247,8 +247,8 @@ def test_copies_count_once_even_beyond_a_list():
 def test_the_frames_of_one_still_person_are_ranked_as_by_cosine(row):
     case = people(100, 2, 2, pose=0.4)
     frames = standing_still(case.query[row : row + 1], 60)
-    best = (unit(frames) @ unit(case.gallery).T).argsort(axis=1)[:, -3:]
-    assert (hhcr(frames, case.gallery).argmin(axis=1)[:, None] == best).any(axis=1).all()
+    cosines = unit(frames) @ unit(case.gallery).T
+    assert np.corrcoef(cosines.ravel(), -hhcr(frames, case.gallery).ravel())[0, 1] > 0.99
 
 
 def test_all_against_all_gains_though_each_finds_itself():

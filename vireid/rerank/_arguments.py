@@ -38,8 +38,8 @@ class HHCRSettings:
         heterogeneous: False drops the stage across the two sets. In the paper's method that is
             :math:`\lambda = 1`.
         homogeneous: False drops the stage within each set.
-        centre: False leaves each set's and each camera's mean in. Like the next three, this
-            switches a step that only the default method has.
+        centre: False leaves each set's and each camera's mean in, and marks down no hubs. Like the
+            next three, this switches a step that only the default method has.
         whiten: False leaves the directions in which matches differ as they are.
         hubs: False does not mark down gallery items that are close to many queries.
         anchor: False does not lean on cosine similarity when few people are queried.

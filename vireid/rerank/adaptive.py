@@ -125,7 +125,8 @@ def rerank(
 
     lam = 1 / (1 + data.trust * data.evidence) if settings.lam is None else settings.lam
     F = torch.cat([math.sqrt(1 - lam) * Z, math.sqrt(lam) * P], dim=1)
-    hubs = hubness(F, with_copies, lam * data.coverage * settings.hubs)
+    # Uncentred features are all close, so hubness would only count their copies.
+    hubs = hubness(F, with_copies, lam * data.coverage * (settings.hubs and settings.centre))
     anchor = settings.anchor * (FEW_PEOPLE / data.people) ** 2
     v = variance(X, u, query.count + gallery.count)
     tiles = scores(query, gallery, F, hubs[Q:, 0], anchor, v)
