@@ -3,10 +3,10 @@
 from typing import Any
 
 from torch import Tensor
+from torchvision.models import list_models
 
 from vireid.losses import contrastive_loss, wrt_loss
 from vireid.models import Baseline, Branch, Head
-from vireid.models.backbones.resnet import RESNETS
 from vireid.modules import SFP, GeM
 
 
@@ -20,7 +20,7 @@ class SecondHead(Baseline):
     ) -> None:
         super().__init__(num_classes, backbone, weights, image_size=image_size)
         self.sfp = SFP(self.taps.last_stage(self.appearance))
-        metric = wrt_loss if backbone in RESNETS else None
+        metric = wrt_loss if backbone in list_models(include="*resne*") else None
         self.heads["student"] = Head(GeM(), self.taps.widths[-1], num_classes, metric)
 
     def maps(self, images: Tensor, infrared: Tensor, shapes: None = None) -> dict[str, Tensor]:

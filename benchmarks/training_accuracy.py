@@ -27,18 +27,19 @@ from typing import Any, NamedTuple
 
 import torch
 from timing import DEVICE, hardware, measure
+from torchvision.models import list_models
 
-from vireid._utils.memory import usable_cores
 from vireid.cli import run_command
 from vireid.data import Batch, augment_batch, read_dataset
 from vireid.evaluation import results_table
 from vireid.models import backbone_defaults
-from vireid.models.backbones.resnet import RESNETS
 from vireid.training import RunSettings, Trainer
 
 HERE = Path(__file__).resolve().parent
 TRAIN = HERE.parent / "examples/train.py"
 EPOCHS = 10
+RESNETS = list_models(include="*resne*")
+THREADS = torch.get_num_threads()
 BACKBONES = [
     ("resnet18", "64", "32"),
     ("convnext_atto", "128", "64"),
@@ -103,7 +104,7 @@ def step(trainer: Trainer, batch: Batch, augmentation: Any) -> None:
 
 
 def threads(flags: argparse.Namespace) -> int:
-    return max(1, usable_cores() // flags.jobs)
+    return max(1, THREADS // flags.jobs)
 
 
 def shuffle_maps(flags: argparse.Namespace) -> None:

@@ -37,7 +37,7 @@ def test_a_network_is_unchanged_until_training_starts(make):
 
     terms = as_if_trained(model).losses(model(images, infrared, shapes), labels)
     sum(terms.values()).backward()
-    assert len(terms) == 8
+    assert len(terms) == 9 and "sfp_gated" in terms
     for block in (*model.isr, model.sfp, model.afe):
         assert next(block.parameters()).grad.any()
     assert not first(model.network_output(images, infrared)).equal(first(network(*inputs)))
