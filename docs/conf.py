@@ -15,7 +15,6 @@ html_title = "vireid"
 autodoc_default_options = {"members": True}
 autodoc_inherit_docstrings = False
 autodoc_member_order = "bysource"
-autodoc_preserve_defaults = True
 # The docstrings give shapes and types; array annotations are unreadable.
 autodoc_typehints = "none"
 napoleon_use_ivar = True
