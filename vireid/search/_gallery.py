@@ -151,13 +151,13 @@ class Gallery:
         if self._items["unnamed"].any() or "" in {*names, *self._items["identities"].tolist()}:
             raise ValueError("all of people and of the gallery need names, to tell the strangers")
         kinds, found, scales = kinds_of(people.modalities, len(people)), {}, {}
-        for kind in np.unique(kinds).tolist():
-            own = people[kinds == kind]
+        groups = {kind: people[kinds == kind] for kind in np.unique(kinds).tolist()}
+        for kind, own in groups.items():
             queries, who = self._queries("people", own), own.identities
             found[kind] = bars, _ = calibrate(self._items, queries, who, false_accept_rate)
             scales[kind] = track_scale(self._items, queries, who, bars, false_accept_rate)
         self._thresholds, self._track_scales = {kind: found[kind][0] for kind in found}, scales
-        rates = {kind: self._true_accept_rate(people[kinds == kind]) for kind in found}
+        rates = {kind: self._true_accept_rate(own) for kind, own in groups.items()}
         return {kind: Calibration(*found[kind], rates[kind]) for kind in found}
 
     def learn(self, sample_queries: FeatureSet | Array) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vireid._utils.arrays import Array, same_kind
-from vireid._utils.memory import block_size, empty, spans
+from vireid._utils.memory import block_size, empty, row_blocks, spans
 from vireid._utils.precision import dot
 
 # Rows shorter than this many times k are quicker to search whole than in groups.
@@ -175,7 +175,7 @@ def search_across(left: Tensor, right: Tensor, k: int) -> tuple[Lists, Lists]:
 
 def along_rows(reduce: Callable[[Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
     """What ``reduce`` makes of each row of the similarities between two sets."""
-    blocks = spans(len(left), block_size(left.device) // len(right))
+    blocks = row_blocks(len(left), len(right), block_size(left.device))
     return torch.cat([reduce(left[block] @ right.T) for block in blocks])
 
 
